@@ -1,0 +1,65 @@
+"""Argument checks shared by the public functions."""
+
+import operator
+import sys
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from specdyn.errors import SpecdynError, UnknownLayerError, listing
+
+
+def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise SpecdynError(f"{name} must be a whole number, not {value!r}") from None
+    if number < least:
+        raise SpecdynError(f"{name} must be at least {least}, not {number}")
+    if number > most:
+        raise SpecdynError(f"{name} must be at most {most:,}, not {number:,}")
+    return number
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise SpecdynError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def matching_layers(patterns: str | Iterable[str], names: Collection[str]) -> list[str]:
+    """The names that match, in their own order. Every name or glob must match something."""
+    is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    wanted: list[Any] = list(patterns) if is_many else [patterns]
+    if not wanted or not all(isinstance(pattern, str) for pattern in wanted):
+        raise SpecdynError(f"layers must be one or more names or globs, not {patterns!r}")
+    matched: set[str] = set()
+    for pattern in wanted:
+        # A name that holds brackets or stars is still a name.
+        matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        if not matches:
+            raise UnknownLayerError.among(pattern, names)
+        matched.update(matches)
+    return [name for name in names if name in matched]
+
+
+def index_of_step(steps: list[int], step: Any) -> int:
+    if (step := whole_number("step", step, 0)) not in steps:
+        nearest = sorted(sorted(steps, key=lambda known: abs(known - step))[:3])
+        raise SpecdynError(f"step {step} was not recorded; nearest steps: {listing(nearest)}")
+    return steps.index(step)
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    """A tensor, DataArray or anything array-like as a NumPy array of real numbers."""
+    torch = sys.modules.get("torch")  # no tensor can exist before torch is imported
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SpecdynError(f"{name} is not an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise SpecdynError(f"{name} must hold real numbers, not {array.dtype}")
+    return array

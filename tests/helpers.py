@@ -1,0 +1,52 @@
+"""Small models and independent oracles that several test files share."""
+
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+
+
+def small_model():
+    return nn.Sequential(OrderedDict(fc1=nn.Linear(12, 8), act=nn.Tanh(), fc2=nn.Linear(8, 3)))
+
+
+@torch.no_grad()
+def drift(model, size=0.02):
+    for parameter in model.parameters():
+        parameter.add_(size * torch.randn_like(parameter))
+
+
+def as_float64(tensor):
+    return tensor.detach().cpu().double().numpy()
+
+
+def assert_is_svd(matrix, values, inputs, outputs, tolerance=1e-6):
+    """Against float64 SVD. Vectors are checked by residual, which holds for repeated values too."""
+    matrix = as_float64(matrix)
+    scale = np.abs(matrix).max() or 1.0
+    matrix, values = matrix / scale, np.asarray(values) / scale
+    inputs, outputs = np.asarray(inputs, float), np.asarray(outputs, float)
+    expected = np.linalg.svd(matrix, compute_uv=False)
+    top, bound = values[: len(inputs), None], tolerance * expected[0]
+    np.testing.assert_allclose(values, expected[: len(values)], rtol=0, atol=bound)
+    assert np.linalg.norm(inputs @ matrix.T - top * outputs, axis=1).max() <= 5 * bound
+    assert np.linalg.norm(outputs @ matrix - top * inputs, axis=1).max() <= 5 * bound
+    for vectors in (inputs, outputs):
+        np.testing.assert_allclose(vectors @ vectors.T, np.eye(len(vectors)), atol=5 * tolerance)
+
+
+def assert_same_state(one, other):
+    one, other = (
+        state if isinstance(state, dict) else state.state_dict() for state in (one, other)
+    )
+    assert one.keys() == other.keys()
+    assert all(torch.equal(one[key], other[key]) for key in one)
+
+
+def files_of(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
