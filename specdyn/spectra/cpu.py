@@ -1,0 +1,64 @@
+"""The CPU path: share the matrices of a model among the cores."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from specdyn._threads import blas_threads, run_jobs
+from specdyn.spectra.result import Spectrum
+from specdyn.spectra.routes import Route, Scratch, route_for
+from specdyn.spectra.source import MatrixSource
+
+_MAX_WORKERS = 32  # OpenBLAS has buffers for a limited number of concurrent callers
+_LEAST_SHARED_COST = 3e7  # below this, starting threads costs more than they save
+_LEAST_SHARED_REDUCTION = 600  # rows; smaller reductions do not gain from BLAS's own threads
+
+
+def decompose(sources: Sequence[MatrixSource], top_k: int, all_values: bool) -> list[Spectrum]:
+    """Spectra of all sources, computed on as many threads as torch is set to use."""
+    threads = torch.get_num_threads()
+    try:
+        return _schedule(sources, top_k, all_values, min(threads, _MAX_WORKERS))
+    finally:
+        # Limiting an OpenMP build of BLAS also moves torch's count, and with it torch's rounding.
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
+def _schedule(
+    sources: Sequence[MatrixSource], top_k: int, all_values: bool, workers: int
+) -> list[Spectrum]:
+    """One matrix to a core, the costliest first, after a head start for any that would lag."""
+    short, long = np.sort([source.shape for source in sources]).T.astype(float)
+    # Costs in flops of the Gram product; the reduction and its eigenvalues run less efficiently.
+    product, reduction = short**2 * long, short**2 * (2.5 * short + 1000)
+    if (product + reduction).sum() < _LEAST_SHARED_COST:
+        workers = 1
+    scratch = Scratch()
+    started: dict[int, Route] = {}
+
+    def start(index: int) -> Route:
+        return started.pop(index, None) or route_for(sources[index].read(), scratch)
+
+    if workers > 1:
+        # A product worth half of one core's share is split among the cores.
+        heavy = np.flatnonzero(product > (product + reduction).sum() / (2 * workers)).tolist()
+        started.update({index: start(index) for index in heavy})
+        run_jobs([job for route in started.values() for job in route.preparation(workers)], workers)
+        product[heavy] = 0
+        # A reduction cannot be split, so one that outweighs the rest runs alone on threaded BLAS.
+        first = int(reduction.argmax())
+        outweighs = reduction[first] > 0.7 * (product + reduction).sum()
+        if outweighs and short[first] >= _LEAST_SHARED_REDUCTION:
+            started[first] = start(first)
+            with blas_threads(workers):
+                started[first].reduce()
+
+    def finish(index: int) -> Spectrum:
+        return start(index).spectrum(top_k, all_values)
+
+    order = np.argsort(-(product + reduction), kind="stable")
+    spectra = run_jobs([partial(finish, index) for index in order], workers)
+    return [spectra[position] for position in np.argsort(order)]

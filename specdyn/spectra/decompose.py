@@ -1,0 +1,73 @@
+"""Decompose one weight or many, by the path that suits the device."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from specdyn._checks import one_of, real_array, whole_number
+from specdyn.errors import SpecdynError
+from specdyn.spectra import cpu, device
+from specdyn.spectra.result import Spectrum
+from specdyn.spectra.source import HeldMatrix, MatrixSource, obstacle
+
+Values = Literal["all", "top"]
+Backend = Literal["auto", "lapack", "torch"]
+
+_PATHS = {"lapack": cpu.decompose, "torch": device.decompose}
+
+
+def spectrum(
+    weight: Any, top_k: int = 4, values: Values = "all", *, backend: Backend = "auto"
+) -> Spectrum:
+    """The singular values and the leading singular vectors of a weight.
+
+    Values are within 1e-6 of the largest; float64 weights keep float64 precision.
+
+    Args:
+        weight: tensor, array or DataArray shaped (out, in, ...). Further axes join the input.
+        top_k: how many vector pairs to return, at most the shorter side.
+        values: "all", or "top" for only those of the returned vectors.
+        backend: "lapack" on the CPU, "torch" on the weight's device, or "auto", which takes
+            "torch" for CUDA tensors.
+
+    >>> s = spectrum([[0.0, 3.0, 0.0], [4.0, 0.0, 0.0]], top_k=1)
+    >>> s.singular_values, s.input_vectors.shape, s.output_vectors.shape
+    (array([4., 3.]), (1, 3), (1, 2))
+    """
+    top_k = whole_number("top_k", top_k, 1)
+    one_of("values", values, ("all", "top"))
+    one_of("backend", backend, ("auto", *_PATHS))
+    tensor = weight.detach() if isinstance(weight, torch.Tensor) else _from_array(weight)
+    if reason := obstacle(tensor):
+        raise SpecdynError(f"the weight cannot be decomposed: {reason}")
+    if tensor.ndim < 2:
+        raise SpecdynError(f"weight must be shaped (out, in, ...), not {tuple(tensor.shape)}")
+    (result,) = decompose_all([HeldMatrix(tensor.flatten(1))], top_k, values, backend)
+    if not result.is_finite:
+        raise SpecdynError("the weight holds NaN or infinity")
+    return result
+
+
+def decompose_all(
+    sources: Sequence[MatrixSource], top_k: int, values: Values, backend: Backend = "auto"
+) -> list[Spectrum]:
+    """A spectrum for each source, in order; all NaN for a matrix that is not finite."""
+    paths: list[str] = [backend] * len(sources)
+    if backend == "auto":
+        # Other accelerators, such as MPS, lack float64: their matrices are copied to the CPU.
+        paths = ["torch" if source.device.type == "cuda" else "lapack" for source in sources]
+    spectra: dict[int, Spectrum] = {}
+    for path in set(paths):
+        indices = [index for index, chosen in enumerate(paths) if chosen == path]
+        results = _PATHS[path]([sources[index] for index in indices], top_k, values == "all")
+        spectra.update(zip(indices, results, strict=True))
+    return [spectra[index] for index in range(len(sources))]
+
+
+def _from_array(weight: Any) -> torch.Tensor:
+    array = real_array("weight", weight)
+    dtype = np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
+    # torch takes neither negative strides nor read-only memory.
+    return torch.from_numpy(np.require(array, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))

@@ -1,0 +1,168 @@
+"""The BLAS and LAPACK calls of the CPU path, made without the GIL.
+
+`scipy.linalg.lapack` holds the GIL, so threads that call it take turns. SciPy also publishes the
+routines as C pointers in `cython_blas` and `cython_lapack`, and ctypes releases the GIL around
+those. All unchecked memory access in specdyn is in this file.
+"""
+
+import ctypes
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.linalg import cython_blas, cython_lapack, eigh_tridiagonal, eigvalsh_tridiagonal
+
+# LAPACK takes its block size from the workspace; 16 beats its default of 32 in dsytrd.
+_BLOCK = 16
+_BISECTION_COST = 20  # of one eigenvalue, over its share of computing them all
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@cache
+def _routine(name: str) -> Any:
+    capsule = {**cython_blas.__pyx_capi__, **cython_lapack.__pyx_capi__}[name]
+    signature = _capsule_name(capsule)  # such as b"void (char *, int *, ...)"
+    if b"int *" not in signature:
+        raise ImportError(f"specdyn needs a SciPy whose LAPACK has 32-bit integers: {signature}")
+    return ctypes.CFUNCTYPE(None)(_capsule_pointer(capsule, signature))
+
+
+def _pointer(value: np.ndarray | bytes | int | float) -> Any:
+    if isinstance(value, np.ndarray):
+        if value.dtype not in (np.float64, np.intc) or not value.flags.f_contiguous:
+            raise TypeError("LAPACK takes column-major arrays of float64 or C int")
+        return ctypes.c_void_p(value.ctypes.data)
+    if isinstance(value, bytes):
+        return value
+    return ctypes.byref(ctypes.c_int(value) if isinstance(value, int) else ctypes.c_double(value))
+
+
+def _call(name: str, *arguments: np.ndarray | bytes | int | float) -> None:
+    """Call a LAPACK routine, whose last argument is its status."""
+    status = ctypes.c_int()
+    _routine(name)(*map(_pointer, arguments), ctypes.byref(status))
+    if status.value:
+        raise np.linalg.LinAlgError(f"{name} failed with status {status.value}")
+
+
+def add_gram(gram: np.ndarray, block: np.ndarray) -> None:
+    """Add block @ block.T to the lower triangle of `gram`. The block may have either order."""
+    size, width = block.shape
+    if gram.shape != (size, size):
+        raise ValueError(f"a block of {size} rows does not fit a Gram matrix of {gram.shape}")
+    form, columns = (b"N", block) if block.flags.f_contiguous else (b"T", block.T)
+    arguments = (b"L", form, size, width, 1.0, columns, len(columns), 1.0, gram, size)
+    _routine("dsyrk")(*map(_pointer, arguments))
+
+
+class Tridiagonal:
+    """A symmetric matrix as Q T Qᵀ. Reads the lower triangle of `matrix` and overwrites it."""
+
+    def __init__(self, matrix: np.ndarray) -> None:
+        size = len(matrix)
+        self._reflectors = matrix.reshape(size, size)
+        self._diagonal, self._off, self._tau = np.zeros((3, size))
+        work = np.empty(_BLOCK * size)
+        factors = (self._diagonal, self._off, self._tau)
+        _call("dsytrd", b"L", size, self._reflectors, size, *factors, work, work.size)
+
+    def eigenvalues(self, count: int) -> np.ndarray:
+        """The `count` largest eigenvalues, descending."""
+        return _largest_eigenvalues(self._diagonal, self._off, count)
+
+    def eigenvectors(self, largest: np.ndarray) -> np.ndarray:
+        """The vectors of the largest eigenvalues, in columns; not orthogonal where those are 0."""
+        vectors = _leading_eigenvectors(self._diagonal, self._off, largest)
+        size, count = vectors.shape
+        work = _reflection_workspace(count)
+        reflectors = (self._reflectors, size, self._tau)
+        _call("dormtr", b"L", b"L", b"N", size, count, *reflectors, vectors, size, work, work.size)
+        return vectors
+
+
+class Bidiagonal:
+    """A matrix with at least as many rows as columns as Q B Pᵀ. Overwrites `matrix`.
+
+    This is a direct SVD that, unlike dgesdd, needs no room for the vectors nobody asked for.
+    """
+
+    def __init__(self, matrix: np.ndarray) -> None:
+        rows, columns = matrix.shape
+        if rows < columns:
+            raise ValueError(f"expected a tall matrix, not {matrix.shape}")
+        self._reflectors = matrix
+        self._diagonal, self._off, self._tau_q, self._tau_p = np.zeros((4, columns))
+        work = np.empty(2 * _BLOCK * (rows + columns))
+        factors = (self._diagonal, self._off, self._tau_q, self._tau_p)
+        _call("dgebrd", rows, columns, matrix, rows, *factors, work, work.size)
+
+    def singular_values(self) -> np.ndarray:
+        """All singular values, descending."""
+        values = self._diagonal.copy()
+        _call("dlasq1", len(values), values, self._off.copy(), np.empty(4 * len(values)))
+        return np.sort(values)[::-1]  # its 2×2 formula can misorder a near tie
+
+    def singular_vectors(self, largest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The left and right vectors of the largest singular values, in columns.
+
+        A vector's length is arbitrary, and may be zero where its singular value is.
+        """
+        (rows, columns), count = self._reflectors.shape, len(largest)
+        # The Golub–Kahan matrix of B has eigenvalues ±s, with the two vectors interleaved.
+        off = np.column_stack([self._diagonal, self._off]).ravel()
+        both = _leading_eigenvectors(np.zeros(2 * columns), off, largest)
+        right = np.asfortranarray(both[0::2])
+        left = np.zeros((rows, count), order="F")
+        left[:columns] = both[1::2]
+        work = _reflection_workspace(count)
+        for factor, tau, vectors, order in (
+            (b"Q", self._tau_q, left, columns),
+            (b"P", self._tau_p, right, rows),
+        ):
+            size = len(vectors)
+            arguments = (size, count, order, self._reflectors, rows, tau, vectors, size)
+            _call("dormbr", factor, b"L", b"N", *arguments, work, work.size)
+        return left, right
+
+
+def _reflection_workspace(count: int) -> np.ndarray:
+    # The least workspace selects the unblocked code, which is faster for a few vectors.
+    return np.empty(count if count <= _BLOCK else 64 * (count + 65))
+
+
+def _largest_eigenvalues(diagonal: np.ndarray, off: np.ndarray, count: int) -> np.ndarray:
+    size = len(diagonal)
+    if count * _BISECTION_COST < size:
+        # Bisection can lose count in a tight cluster; LAPACK's advice is then to compute all.
+        with suppress(np.linalg.LinAlgError):
+            wanted = (size - count, size - 1)
+            return eigvalsh_tridiagonal(diagonal, off[:-1], "i", wanted)[::-1]
+    values = diagonal.copy()
+    _call("dsterf", size, values, off.copy())
+    return values[::-1][:count]
+
+
+def _leading_eigenvectors(diagonal: np.ndarray, off: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    """Eigenvectors of a tridiagonal matrix by inverse iteration, in columns."""
+    size, count = len(diagonal), len(largest)
+    if not 1 <= count <= size:
+        raise ValueError(f"cannot take {count} of {size} eigenvectors")
+    scale = largest[0]  # dstein's test of convergence supposes a norm near 1
+    if scale == 0:
+        return np.eye(size, count, order="F")
+    vectors = np.empty((size, count), order="F")
+    problem = (size, diagonal / scale, off / scale, count, largest[::-1] / scale)
+    one_block = (np.ones(size, np.intc), np.full(size, size, np.intc))
+    work = (np.empty(5 * size), np.empty(size, np.intc), np.empty(count, np.intc))
+    with suppress(np.linalg.LinAlgError):
+        _call("dstein", *problem, *one_block, vectors, size, *work)
+        return np.asfortranarray(vectors[:, ::-1])
+    _, vectors = eigh_tridiagonal(diagonal, off[:-1])
+    return np.asfortranarray(vectors[:, ::-1][:, :count])

@@ -1,0 +1,59 @@
+"""What the decomposition paths take: matrices that are read only when their turn comes."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+WEIGHT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def obstacle(tensor: torch.Tensor) -> str | None:
+    """Why a tensor's entries cannot be read as real weights, if they cannot."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return "not initialised: run one forward pass through a lazy module first"
+    if tensor.is_meta:
+        return "on the meta device, so it has no values"
+    if tensor.layout != torch.strided:
+        return "a sparse tensor"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a sharded or quantised tensor ({type(tensor).__name__})"
+    if tensor.is_complex():
+        return f"complex weights ({tensor.dtype})"
+    if tensor.dtype not in WEIGHT_DTYPES:
+        return f"quantised or integer weights ({tensor.dtype})"
+    if tensor.numel() == 0:
+        return "empty"
+    return None
+
+
+class MatrixSource(Protocol):
+    """A matrix that may have to be computed or copied, and so is not held."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def read(self) -> torch.Tensor:
+        """The detached (out, in) matrix, in one of `WEIGHT_DTYPES`. It is never written to."""
+
+
+@dataclass(frozen=True)
+class HeldMatrix:
+    """A source for a matrix that is already at hand."""
+
+    matrix: torch.Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        outputs, inputs = self.matrix.shape
+        return outputs, inputs
+
+    @property
+    def device(self) -> torch.device:
+        return self.matrix.device
+
+    def read(self) -> torch.Tensor:
+        return self.matrix
