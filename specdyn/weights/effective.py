@@ -1,0 +1,137 @@
+"""The weight that a module's next forward pass would use, read without changing anything."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from threading import Lock
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from specdyn.weights.wrappers import is_a
+
+# Modes and generators are set aside and put back, which workers must not interleave.
+_parametrization_lock = Lock()
+
+_HOOK_SUFFIXES = ("_orig", "_mask", "_g", "_v", "_u")
+
+
+def own_tensor_names(module: nn.Module) -> list[str]:
+    """The module's parameters and buffers, with the pieces of a computed weight as that weight."""
+    computed = list(_hooked(module))
+    if parametrize.is_parametrized(module):
+        computed += list(module._modules["parametrizations"]._modules)  # type: ignore[union-attr]
+    pieces = {name + suffix for name in computed for suffix in _HOOK_SUFFIXES}
+    stored = {**module._parameters, **module._buffers}
+    names = computed + [name for name in stored.keys() if stored[name] is not None]  # noqa: SIM118
+    return [name for name in names if name not in pieces]
+
+
+def stored_tensor(module: nn.Module, name: str) -> torch.Tensor | None:
+    """The parameter or buffer itself, or None for one that is computed or absent."""
+    for table in (module._parameters, module._buffers):
+        if name in table:
+            return table[name]
+    return None
+
+
+def effective_tensor(module: nn.Module, name: str) -> torch.Tensor | None:
+    """The tensor `module.<name>` as of now, detached."""
+    if (stored := stored_tensor(module, name)) is not None:
+        return stored.detach()
+    if parametrize.is_parametrized(module, name):
+        with _plain_arithmetic(module):
+            return _evaluate(module.get_submodule(f"parametrizations.{name}")).detach()
+    if compute := _hooked(module).get(name):
+        # The attribute is as old as the last forward pass, so one optimiser step behind.
+        with _plain_arithmetic(module):
+            return compute(module)
+    return None
+
+
+def base_layer(module: Any) -> nn.Module:
+    """The layer under a peft adapter, or else the module itself."""
+    return module.get_base_layer() if is_a(module, "BaseTunerLayer") else module
+
+
+def adapter_obstacle(module: Any) -> str | None:
+    """Why the weight under a peft adapter cannot be read, if it cannot."""
+    if not is_a(module, "BaseTunerLayer"):
+        return None
+    kind = type(module)
+    plain = kind.__module__ == "peft.tuners.lora.layer" and not getattr(module, "lora_variant", {})
+    if plain and kind.__name__ in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d"):
+        return None
+    return f"under a peft adapter other than plain LoRA ({kind.__module__}.{kind.__name__})"
+
+
+def with_adapters(module: Any, matrix: torch.Tensor) -> torch.Tensor:
+    """The (out, in) matrix of a LoRA layer's base, plus its scaled deltas. Nothing is merged."""
+    for adapter in _live_adapters(module):
+        if adapter in module.lora_A:
+            up, down = module.lora_B[adapter].weight, module.lora_A[adapter].weight
+        else:
+            up, down = module.lora_embedding_B[adapter], module.lora_embedding_A[adapter]
+        # A half-precision sum would round a small delta away.
+        dtype = torch.promote_types(matrix.dtype, torch.float32)
+        groups = getattr(base_layer(module), "groups", 1)
+        with _plain_arithmetic(module):
+            up = up.flatten(1).to(dtype).unflatten(0, (groups, -1))
+            down = down.flatten(1).to(dtype).unflatten(0, (groups, -1))
+            matrix = matrix.to(dtype).add((up @ down).flatten(0, 1), alpha=module.scaling[adapter])
+    return matrix
+
+
+def with_adapter_biases(module: Any, bias: torch.Tensor) -> torch.Tensor:
+    for adapter in _live_adapters(module):
+        if adapter in module.lora_B and (extra := module.lora_B[adapter].bias) is not None:
+            bias = bias + module.scaling[adapter] * extra.detach()
+    return bias
+
+
+def _live_adapters(module: Any) -> list[str]:
+    if "lora_A" not in module._modules or module.disable_adapters or module.merged:
+        return []
+    known = {*module.lora_A, *module.lora_embedding_A}
+    return [adapter for adapter in module.active_adapters if adapter in known]
+
+
+def _hooked(module: nn.Module) -> dict[str, Callable[[nn.Module], torch.Tensor]]:
+    """How to compute each tensor that a forward pre-hook maintains."""
+    computers: dict[str, Callable[[nn.Module], torch.Tensor]] = {}
+    for hook in getattr(module, "_forward_pre_hooks", {}).values():
+        if isinstance(hook, WeightNorm):
+            computers[hook.name] = hook.compute_weight
+        elif isinstance(hook, SpectralNorm):
+            computers[hook.name] = partial(hook.compute_weight, do_power_iteration=False)
+        elif isinstance(hook, prune.BasePruningMethod):
+            computers[hook._tensor_name] = hook.apply_mask
+    return computers
+
+
+def _evaluate(parametrization: nn.Module) -> torch.Tensor:
+    """Run it in eval mode, as spectral norm advances its power iteration when training.
+
+    Reading the module's attribute instead would leave our value in `parametrize.cached()`.
+    """
+    gpus = {tensor.device for tensor in parametrization.parameters() if tensor.is_cuda}
+    with _parametrization_lock, torch.random.fork_rng(devices=list(gpus)):
+        modes = {module: module.training for module in parametrization.modules()}
+        try:
+            parametrization.eval()
+            return parametrization.forward()
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+@contextmanager
+def _plain_arithmetic(module: nn.Module) -> Iterator[None]:
+    first = next(module.parameters(), None)
+    device = "cpu" if first is None or first.is_meta else first.device.type
+    with torch.no_grad(), torch.autocast(device, enabled=False):
+        yield

@@ -1,0 +1,87 @@
+"""One matrix of a model, read as (out, in) whichever way its module stores it."""
+
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+import torch
+from torch import nn
+
+from specdyn.errors import SpecdynError
+from specdyn.spectra.source import WEIGHT_DTYPES
+from specdyn.weights import effective
+
+
+@dataclass
+class Layer:
+    """A `MatrixSource` that looks its module up afresh, so it follows later changes to the model.
+
+    Attributes:
+        path: from the model to the module, wrappers included.
+        attribute: the tensor's name in that module.
+        orientation: how the stored tensor maps to (out, in); see `as_matrix`.
+        aliases: other names of the same weight, and whether each uses it transposed.
+    """
+
+    name: str
+    model: nn.Module = field(repr=False)
+    path: str
+    attribute: str
+    orientation: str
+    kind: str
+    weight_shape: tuple[int, ...]
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    aliases: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def device(self) -> torch.device:
+        module = effective.base_layer(self.module())
+        stored = effective.stored_tensor(module, self.attribute)
+        return (next(module.parameters()) if stored is None else stored).device
+
+    def read(self) -> torch.Tensor:
+        module = self.module()
+        base = effective.base_layer(module)
+        tensor = effective.effective_tensor(base, self.attribute)
+        if tensor is None or tensor.shape != self.weight_shape or tensor.dtype not in WEIGHT_DTYPES:
+            now = "gone" if tensor is None else f"{tuple(tensor.shape)} of {tensor.dtype}"
+            raise self._changed(now)
+        if reason := effective.adapter_obstacle(module):
+            raise self._changed(reason)
+        return effective.with_adapters(module, as_matrix(tensor, self.orientation, base))
+
+    def read_bias(self) -> torch.Tensor | None:
+        """The vector named like the weight: `bias`, `bias_hh_l0`, `in_proj_bias`."""
+        module = self.module()
+        base = effective.base_layer(module)
+        if self.attribute in ("q_proj_weight", "k_proj_weight", "v_proj_weight"):
+            packed = effective.effective_tensor(base, "in_proj_bias")
+            return None if packed is None else packed.chunk(3)["qkv".index(self.attribute[0])]
+        if "weight" not in self.attribute:
+            return None
+        bias = effective.effective_tensor(base, self.attribute.replace("weight", "bias"))
+        if bias is None or bias.shape != self.shape[:1]:
+            return None
+        return effective.with_adapter_biases(module, bias)
+
+    def module(self) -> nn.Module:
+        try:
+            return attrgetter(self.path)(self.model) if self.path else self.model
+        except AttributeError:
+            raise self._changed("gone") from None
+
+    def _changed(self, now: str) -> SpecdynError:
+        return SpecdynError(
+            f"layer {self.name!r} was {self.weight_shape} when recording began and is now {now}; "
+            "record the changed model as a new run"
+        )
+
+
+def as_matrix(tensor: torch.Tensor, orientation: str, module: nn.Module) -> torch.Tensor:
+    """The (out, in) view of a stored tensor, or a copy where its strides allow no view."""
+    if orientation == "input_first":  # (in, out / groups, ...)
+        grouped = tensor.unflatten(0, (getattr(module, "groups", 1) if tensor.ndim > 2 else 1, -1))
+        return grouped.transpose(1, 2).flatten(0, 1).flatten(1)
+    if orientation == "squeezed":  # (1, rows, columns)
+        return tensor.squeeze()
+    return tensor.flatten(1)

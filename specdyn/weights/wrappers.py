@@ -1,0 +1,41 @@
+"""See through the modules that DDP, `torch.compile`, checkpointing and peft put around a model."""
+
+from torch import nn
+
+# Wrapper class -> path to what it wraps. Matched by name, so that nothing has to be imported.
+_STATELESS_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def is_a(value: object, class_name: str) -> bool:
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
+def stateless_wrapper_child(module: nn.Module) -> str | None:
+    """The name of the wrapped child, if `module` is a wrapper with no weights of its own."""
+    return next((child for name, child in _STATELESS_WRAPPERS.items() if is_a(module, name)), None)
+
+
+def wrapped_path(module: nn.Module) -> str | None:
+    """The path to the module that a wrapper stands for, or None if it is no wrapper."""
+    if is_a(module, "PeftModel"):
+        return "base_model.model" if is_a(module.base_model, "BaseTuner") else "base_model"
+    if is_a(module, "ModulesToSaveWrapper"):
+        active: list[str] = getattr(module, "active_adapters", [])
+        return f"modules_to_save.{active[0]}" if active else "original_module"
+    return stateless_wrapper_child(module)
+
+
+def plain_key(module: nn.Module | None, key: str) -> str:
+    """A state-dict key as it would be without stateless wrappers."""
+    head, dot, rest = key.partition(".")
+    if module is None or not dot:
+        return key
+    if child := stateless_wrapper_child(module):
+        # Checkpointing wrappers have already dropped their own part from the key.
+        return plain_key(module._modules[child], rest if head == child else key)
+    return f"{head}.{plain_key(module._modules.get(head), rest)}"
