@@ -1,0 +1,1 @@
+"""Paths of singular vectors and biases: alignment, sphere fits, null models and PCA."""

@@ -1,0 +1,180 @@
+"""Best-fit great and small spheres, for a batch of paths at once.
+
+For points xᵢ on a unit sphere, their projections pᵢ onto the fit, and the Fréchet mean μ of those,
+
+    RSS = Σ ‖xᵢ − pᵢ‖²        Var = RSS + Σ d(pᵢ, μ)²        score = 1 − RSS / Var
+
+with d the arc length on the fitted sphere: the mixed variance of Huckemann and Ziezold. An
+observed path and its null walks go through this same code.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from specdyn.trajectories.fixed_point import Arrays, converge
+from specdyn.trajectories.frechet import frechet_mean, unit
+from specdyn.trajectories.pca import leading_axes
+
+_TOLERANCE = 1e-10  # of one round's gain in RSS, over the spread of the points
+_MAX_ROUNDS = 2000
+
+
+@dataclass(frozen=True)
+class SphereFits:
+    """Fits of B paths. Point i projects to center + radius · basis @ coordinates[i].
+
+    Attributes:
+        center: (B, p), zero for a great sphere.
+        basis: (B, p, k + 1), orthonormal columns.
+        coordinates: (B, T, k + 1) unit vectors.
+        mean: (B, k + 1), the Fréchet mean of the coordinates.
+        radius, rss, variance: (B,).
+    """
+
+    center: np.ndarray
+    radius: np.ndarray
+    basis: np.ndarray
+    coordinates: np.ndarray
+    mean: np.ndarray
+    rss: np.ndarray
+    variance: np.ndarray
+
+    @property
+    def score(self) -> np.ndarray:
+        unknown = np.full_like(self.rss, np.nan)
+        return 1 - np.divide(self.rss, self.variance, out=unknown, where=self.variance > 0)
+
+
+def spanned_dimensions(dim: int, kind: str) -> int:
+    """The dimension of the linear span of a sphere. That many points always lie on one."""
+    return dim + (1 if kind == "great" else 2)
+
+
+def fit_spheres(paths: np.ndarray, dim: int, kind: str) -> SphereFits:
+    """Fit a sphere S^dim to each of (B, T, p) paths of unit vectors."""
+    points = _Points.of(paths)
+    if kind == "great":
+        basis, rss = _fit_great(points, leading_axes(paths, dim + 1))
+        center, radius = np.zeros_like(points.mean), np.ones(len(paths))
+    else:
+        frame, angle, rss = _fit_small(points, dim)
+        center, radius, basis = (
+            np.cos(angle)[:, None] * frame[..., 0],
+            np.sin(angle),
+            frame[..., 1:],
+        )
+    coordinates = unit(paths @ basis)
+    mean, arcs = frechet_mean(coordinates)
+    return SphereFits(center, radius, basis, coordinates, mean, rss, rss + radius**2 * arcs)
+
+
+class _Points(NamedTuple):
+    """Paths as a mean and offsets, so that residuals stay accurate when steps are tiny."""
+
+    mean: np.ndarray
+    offsets: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def of(cls, paths: np.ndarray) -> "_Points":
+        mean = paths.mean(axis=1)
+        offsets = paths - mean[:, None]
+        flat = offsets.reshape(len(paths), -1)
+        return cls(mean, offsets, np.vecdot(flat, flat))
+
+    def within(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Coordinates in an orthonormal frame, and the sum of squares that it leaves out."""
+        offsets, mean = self.offsets @ frame, self.mean[:, None] @ frame
+        missed = self.mean - (mean @ frame.mT)[:, 0]
+        outside = self.spread - _squares(offsets) + offsets.shape[1] * np.vecdot(missed, missed)
+        return offsets + mean, np.maximum(outside, 0)
+
+    def combine(self, weights: np.ndarray) -> np.ndarray:
+        """Xᵀ weights."""
+        totals = np.ones(weights.shape[1]) @ weights
+        return self.offsets.mT @ weights + self.mean[..., None] * totals[:, None]
+
+
+def _fit_great(points: _Points, start: np.ndarray) -> Arrays:
+    """Alternate yᵢ = Qᵀxᵢ / ‖Qᵀxᵢ‖ and Q = an orthonormal basis of XᵀY. RSS never rises."""
+
+    def update(*arrays: np.ndarray) -> tuple[Arrays, np.ndarray]:
+        points, (following, _, before) = _Points(*arrays[:3]), arrays[3:]
+        inside, outside = points.within(following)
+        on_sphere = unit(inside)
+        rss = outside + _squares(inside - on_sphere)
+        done = before - rss <= _TOLERANCE * points.spread
+        return (np.linalg.qr(points.combine(on_sphere)).Q, following, rss), done
+
+    state = (start, start, np.full(len(start), np.inf))
+    return converge(update, points, state, _MAX_ROUNDS)[1:]
+
+
+def _fit_small(points: _Points, dim: int) -> Arrays:
+    """The frame [v, Q] and angle α of the sphere cos α·v + sin α·Q y, with its RSS."""
+    plane = leading_axes(points.offsets, dim + 1)
+    start = np.roll(np.linalg.qr(np.dstack([plane, points.mean])).Q, 1, axis=2)
+    start[..., 0] *= np.copysign(1, np.vecdot(start[..., 0], points.mean))[:, None]
+
+    def update(*arrays: np.ndarray) -> tuple[Arrays, np.ndarray]:
+        points, (following, stride, _, _, before) = _Points(*arrays[:3]), arrays[3:]
+        inside, outside = points.within(following)
+        angle, projections, inner = _best_angle(inside)
+        # Moving the axis by alternation alone can take thousands of rounds.
+        turn = _axis_turn(inside, angle, projections, stride)
+        turned = _best_angle(inside @ turn)
+        better = turned[2] < inner
+        frame = _choose(better, following @ turn, following)
+        angle, projections, inner = map(
+            partial(_choose, better), turned, (angle, projections, inner)
+        )
+        rss = outside + inner
+        done = (before - rss <= _TOLERANCE * points.spread) & (better | (stride < 1e-3))
+        stride = np.where(better, np.minimum(2 * stride, 1), stride / 4)
+        left, _, right = np.linalg.svd(points.combine(projections), full_matrices=False)
+        return (left @ right, stride, frame, angle, rss), done
+
+    ones = np.ones(len(start))
+    return converge(update, points, (start, ones, start, ones, np.inf * ones), _MAX_ROUNDS)[2:]
+
+
+def _best_angle(inside: np.ndarray) -> Arrays:
+    """For a sphere about the first axis: α, the projections, and their sum of squared errors."""
+    directions = unit(inside[..., 1:])
+    radial = np.einsum("bti,bti->b", directions, inside[..., 1:])
+    angle = np.arctan2(radial, inside[..., 0].sum(axis=1))
+    projections = np.empty_like(inside)
+    projections[..., 0] = np.cos(angle)[:, None]
+    projections[..., 1:] = np.sin(angle)[:, None, None] * directions
+    return angle, projections, _squares(inside - projections)
+
+
+def _axis_turn(
+    inside: np.ndarray, angle: np.ndarray, projections: np.ndarray, stride: np.ndarray
+) -> np.ndarray:
+    """An orthogonal matrix that moves the first axis by `stride` times a Gauss–Newton step.
+
+    Tilting the axis by δ lowers a point's angle from it by y·δ, so regress the angles on [1, y].
+    """
+    design = np.ones_like(inside)
+    design[..., 1:] = unit(projections[..., 1:])
+    radial = np.einsum("bti,bti->bt", design[..., 1:], inside[..., 1:])
+    errors = radial * np.cos(angle)[:, None] - inside[..., 0] * np.sin(angle)[:, None]
+    identity = np.eye(inside.shape[2])
+    normal = design.mT @ design + 1e-13 * inside.shape[1] * identity
+    axis = stride[:, None] * np.linalg.solve(normal, design.mT @ errors[..., None])[..., 0]
+    axis[:, 0] = 1
+    mirror = unit(unit(axis) + identity[0])
+    return 2 * mirror[:, :, None] * mirror[:, None] - identity
+
+
+def _choose(first: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.where(first.reshape(-1, *[1] * (one.ndim - 1)), one, other)
+
+
+def _squares(batch: np.ndarray) -> np.ndarray:
+    flat = batch.reshape(len(batch), -1)
+    return np.vecdot(flat, flat)
