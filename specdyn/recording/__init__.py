@@ -1,0 +1,1 @@
+"""The recorder, its store, and the runs read from it."""

@@ -1,0 +1,187 @@
+"""Read a recorded run."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import xarray as xr
+
+from specdyn._checks import index_of_step, matching_layers, one_of
+from specdyn.errors import SpecdynError, UnknownLayerError, listing
+from specdyn.recording.layout import DIMENSIONS, LayerInfo
+from specdyn.recording.store import Checkpoint, Store
+from specdyn.trajectories.labelled import layer_trajectory
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_VARIABLES = ("singular_values", "input_vectors", "output_vectors", "bias", "frobenius_norm")
+_OTHER_SIDE = {"input_vectors": "output_vectors", "output_vectors": "input_vectors"}
+
+
+def open_run(path: str | os.PathLike[str]) -> "Run":
+    """The run at `path` as of now. It may still be training; open it again to see more."""
+    return Run(Store.open(Path(path).expanduser().absolute()))
+
+
+class Run:
+    """A recorded run. `run[name]` reads one layer, at the cost of that layer alone.
+
+    Attributes:
+        layers: the recorded layers' names, in the model's order.
+        steps: the recorded steps, ascending.
+        skipped: matrices that could not be recorded, with the reason for each.
+        versions: of the libraries that began the run.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._rows, self._steps = store.live()
+        self.path = store.path
+        self.steps: list[int] = self._steps.tolist()
+        self.layers = [layer.name for layer in store.layout.layers]
+        self.skipped = dict(store.skipped)
+        self.versions = dict(store.versions)
+        self._positions = {
+            name: position
+            for position, layer in enumerate(store.layout.layers)
+            for name in (layer.name, *layer.aliases)
+        }
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path}: {len(self.layers)} layers, {len(self.steps)} snapshots>"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layers)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._positions
+
+    def __getitem__(self, name: str) -> xr.Dataset:
+        return self.read(name)
+
+    @property
+    def metrics(self) -> xr.Dataset:
+        """One variable over `step` for each metric; NaN where a snapshot did not give it."""
+        columns = zip(self._store.metric_names, self._read("metrics", self._rows).T, strict=True)
+        # A metric may not shadow the coordinate.
+        variables = {n + "_metric" * (n == "step"): ("step", values) for n, values in columns}
+        return xr.Dataset(variables, {"step": self._steps})
+
+    @property
+    def checkpoint_steps(self) -> list[int]:
+        """The steps that `load_weights` takes."""
+        return sorted({kept.step for kept in self._checkpoints() if kept.step is not None})
+
+    @property
+    def superseded(self) -> int:
+        """How many snapshots are hidden because their step, or an earlier one, came again."""
+        return self._store.rows - len(self._rows)
+
+    def select(self, layers: str | Iterable[str] | None = None) -> list[str]:
+        """The recorded layers that match names or globs; by default all."""
+        if layers is None:
+            return list(self.layers)
+        names = matching_layers(layers, [*self._positions, *self.skipped])
+        if not (recorded := [name for name in names if name in self]):
+            self._position(names[0])  # raises, with the reason for skipping it
+        return recorded
+
+    def describe(self, name: str) -> LayerInfo:
+        """A layer's kind, shape, dtype and aliases, without reading its data."""
+        return self._store.layout.layers[self._position(name)]
+
+    def read(
+        self, name: str, variables: tuple[str, ...] = _VARIABLES, step: int | None = None
+    ) -> xr.Dataset:
+        """A layer's data: all of it, as `run[name]`, or only some variables or one step.
+
+        `bias` is NaN for a layer that has none. A tied weight may be read under any of its names,
+        and the sides then follow that name's module.
+        """
+        position, info, layout = self._position(name), self.describe(name), self._store.layout
+        transposed = info.aliases.get(name, False)
+        chosen = slice(None) if step is None else [index_of_step(self.steps, step)]
+        rows = self._rows[chosen]
+        data = {}
+        for variable in variables:
+            one_of("variable", variable, _VARIABLES)
+            stored = _OTHER_SIDE.get(variable, variable) if transposed else variable
+            axis = DIMENSIONS[stored][-1]
+            if axis == "layer":
+                values = self._read(stored, rows, slice(position, position + 1))[:, 0]
+            elif stored == "bias" and name != info.name:  # only the weight is shared
+                values = np.full((len(rows), info.shape[transposed]), np.nan)
+            else:
+                values = self._read(stored, rows, layout.span(axis, position))
+            dims = ("step", "index") if axis == "value" else DIMENSIONS[variable][: values.ndim]
+            values = values[:, : layout.modes(position)] if "mode" in dims else values
+            data[variable] = xr.Variable(dims, values, {"layer": name})
+        layer = xr.Dataset(data, {"step": self._steps[chosen]})
+        ranks = {dim: np.arange(layer.sizes[dim]) for dim in ("index", "mode") if dim in layer.dims}
+        shape = list(info.shape[::-1] if transposed else info.shape)
+        attrs = {"layer": name, "kind": info.kind, "shape": shape, "dtype": info.dtype}
+        return layer.assign_coords(ranks).assign_attrs(attrs)
+
+    def trajectory(
+        self,
+        name: str,
+        mode: int = 0,
+        side: Literal["input", "output"] = "input",
+        track: bool = True,
+        *,
+        start: int | None = None,
+        stop: int | None = None,
+    ) -> xr.DataArray:
+        """One singular vector over training, shaped (step, side), with its signs aligned.
+
+        Args:
+            mode: the vector's rank at the first step; 0 leads.
+            side: "input" or "output". Both sides flip and switch together, led by the input.
+            track: follow the vector when it crosses another stored mode. With False, take rank
+                `mode` at every step.
+            start, stop: the first and last step to use.
+
+        Returns:
+            Unit vectors, with the coordinates `mode` (the rank at each step), `singular_value` and
+            `overlap` (with the step before). Its attrs list the steps of `switches`, of `jumps`
+            (overlap still below 0.7) and those `left_out` as NaN or of singular value zero.
+        """
+        one_of("side", side, ("input", "output"))
+        variables = tuple({"singular_values", "input_vectors", f"{side}_vectors"})
+        window = self.read(name, variables).sel(step=slice(start, stop))
+        return layer_trajectory(window, mode, side, track)
+
+    def checkpoint_path(self, step: int | None = None) -> Path:
+        """The safetensors file kept at `step`, or the newest."""
+        kept = [entry for entry in self._checkpoints() if step is None or entry.step == step]
+        if not kept:
+            wanted = "" if step is None else f" at step {step!r}"
+            hint = f"kept steps: {listing(self.checkpoint_steps)}"
+            if any(entry.step is None for entry in self._checkpoints()):
+                hint += "; leave out the step for the weights as they were on closing"
+            raise SpecdynError(f"the run kept no weights{wanted} ({hint})")
+        return self._store.checkpoint_file(kept[-1])
+
+    def load_weights(self, model: "nn.Module", step: int | None = None) -> "nn.Module":
+        """Load the weights kept at `step`, or the newest, into `model`, and return it."""
+        from specdyn.weights.checkpoints import load_weights  # reading a run needs no torch
+
+        load_weights(model, self.checkpoint_path(step))
+        return model
+
+    def _checkpoints(self) -> list[Checkpoint]:
+        live = set(self._rows.tolist())
+        return [kept for kept in self._store.checkpoints if kept.row in live]
+
+    def _read(self, array: str, rows: np.ndarray, columns: slice = slice(None)) -> np.ndarray:
+        return self._store.arrays[array].read(rows, columns)
+
+    def _position(self, name: str) -> int:
+        if isinstance(name, str) and name in self.skipped:
+            raise UnknownLayerError(f"layer {name!r} was not recorded: {self.skipped[name]}")
+        if not isinstance(name, str) or name not in self._positions:
+            raise UnknownLayerError.among(name, self._positions)
+        return self._positions[name]
