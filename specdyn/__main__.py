@@ -1,0 +1,6 @@
+"""`python -m specdyn`."""
+
+from specdyn.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The `specdyn` command."""

@@ -1,0 +1,96 @@
+"""Train a small MLP on scikit-learn's digits, record it, and draw what happened."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import torch
+import xarray as xr
+from sklearn.datasets import load_digits
+from torch import nn
+
+from specdyn import plots
+from specdyn._checks import whole_number
+from specdyn.errors import StoreError
+from specdyn.recording.recorder import Recorder
+from specdyn.recording.run import Run, open_run
+from specdyn.summaries import bias_table, sphere_table
+from specdyn.trajectories.labelled import fit_sphere, random_walk_baseline, trajectory_pca
+
+EPOCHS = 60
+_BATCH = 64
+_TEST_IMAGES = 360
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    run: Run
+    spheres: list[xr.Dataset]
+    bias: xr.Dataset
+    figures: list[Path]
+
+
+def digits_mlp() -> nn.Module:
+    layers = OrderedDict[str, nn.Module](fc1=nn.Linear(64, 128), relu1=nn.ReLU())
+    layers.update(fc2=nn.Linear(128, 64), relu2=nn.ReLU(), fc3=nn.Linear(64, 10))
+    return nn.Sequential(layers)
+
+
+def run_demo(
+    out: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    progress: Callable[[int], object] | None = None,
+) -> DemoResult:
+    """Record into `out/run`, with figures beside it. `progress` is called with 1 each epoch.
+
+    By default `out` is the first of demo/1, demo/2, ... that does not exist yet.
+    """
+    numbered = (Path("demo", str(number)) for number in count(1))
+    folder = Path(out or next(path for path in numbered if not path.exists())).expanduser()
+    if (folder / "run").exists():
+        raise StoreError(f"{folder / 'run'} already exists; remove it or choose another folder")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(whole_number("seed", seed, 0))
+        _train(folder / "run", progress)
+    run = open_run(folder / "run")
+
+    layer, path = run["fc1"], run.trajectory("fc1")
+    figures = {"spectrum": plots.spectrum_figure(layer)}
+    for name, dim in (("sphere", 2), ("circle", 1)):
+        baseline = random_walk_baseline(path, dim, seed=seed)
+        figures[name] = plots.sphere_figure(fit_sphere(path, dim), baseline)
+    figures["bias"] = plots.bias_figure(trajectory_pca(layer.bias))
+    files = [plots.save(figure, folder / f"{name}.png") for name, figure in figures.items()]
+    spheres = [sphere_table(run, dim=dim, seed=seed) for dim in (2, 1)]
+    return DemoResult(run, spheres, bias_table(run), files)
+
+
+def _train(path: Path, progress: Callable[[int], object] | None) -> None:
+    pixels, classes = load_digits(return_X_y=True)
+    images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(classes).long()
+    test, train = torch.randperm(len(images)).tensor_split([_TEST_IMAGES])
+    model = digits_mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+    batches = len(train) // _BATCH
+
+    @torch.no_grad()
+    def metrics() -> dict[str, torch.Tensor]:
+        logits = model(images)
+        return {
+            "loss": nn.functional.cross_entropy(logits[train], labels[train]),
+            "test_accuracy": (logits[test].argmax(dim=1) == labels[test]).double().mean(),
+        }
+
+    with Recorder(model, path, checkpoint_every=20 * batches) as recorder:
+        recorder.snapshot(0, metrics())
+        for epoch in range(1, EPOCHS + 1):
+            for batch in train[torch.randperm(len(train))].split(_BATCH)[:batches]:
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+                optimizer.step()
+            recorder.snapshot(epoch * batches, metrics())
+            if progress:
+                progress(1)

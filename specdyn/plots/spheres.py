@@ -1,0 +1,155 @@
+"""Plots of a path on its fitted sphere, and of the baseline that the fit is judged by."""
+
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
+from mpl_toolkits.mplot3d.art3d import Line3DCollection, Poly3DCollection
+
+from specdyn._checks import one_of
+from specdyn.errors import SpecdynError, UndefinedFitError
+from specdyn.plots.canvas import (
+    GREY,
+    ORANGE,
+    add_step_bar,
+    axes_or_new,
+    set_title,
+    step_colours,
+)
+from specdyn.trajectories.geometry import geodesic_path
+
+_ARC_PIECES = 12
+_TILT = 0.25  # radians above the path, enough to show depth
+
+
+def plot_sphere(
+    fit: xr.Dataset, baseline: xr.Dataset | None = None, ax: Axes | None = None
+) -> Axes:
+    """A path on its fitted S² (on 3-D axes) or S¹, coloured by step.
+
+    The caption gives the residual. It gives the score only beside a `baseline`, as a score means
+    little alone.
+    """
+    dim, kind = fit.attrs["dim"], fit.attrs["kind"]
+    if dim > 2:
+        raise SpecdynError(f"only S^1 and S^2 can be drawn, not S^{dim}")
+    caption = [f"radius {fit.radius.item():.3g}"] if kind == "small" else []
+    caption.append(f"RMS residual {np.sqrt(fit.rss.item() / fit.sizes['step']):.2g}")
+    lines = [", ".join(caption)]
+    if baseline is not None:
+        if not np.isclose(baseline.observed, fit.score, equal_nan=True):
+            raise SpecdynError("the baseline is for another path, dimension or kind than the fit")
+        walks = f"{baseline.null_mean.item():.3f} ± {baseline.null_std.item():.3f}"
+        scores = f"score {fit.score.item():.3f}, random walks {walks}"
+        lines.insert(0, fit.attrs.get("reason", scores))
+
+    ax = axes_or_new(ax, "3d" if dim == 2 else None)
+    points, steps = fit.coordinates.values, fit.step.values
+    colours = step_colours(steps)
+    arcs = geodesic_path(points, _ARC_PIECES)
+    (_draw_globe if dim == 2 else _draw_circle)(ax, points, arcs, colours.to_rgba(steps))
+    ax.set_axis_off()
+    add_step_bar(ax, colours, shrink=0.6)
+    set_title(ax, fit.attrs.get("layer"), f"path on its {kind} S{'¹²'[dim - 1]}")
+    ax.annotate("\n".join(lines), (0.5, 0), xycoords="axes fraction", ha="center", va="top")
+    return ax
+
+
+def plot_residual(fit: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """How far each step lies from its projection, which a picture of the sphere cannot show."""
+    ax, steps = axes_or_new(ax), fit.step.values
+    ax.plot(steps, fit.residual, color=GREY, lw=1, zorder=1)
+    ax.scatter(steps, fit.residual, s=9, c=step_colours(steps).to_rgba(steps))
+    ax.set(xlabel="step", ylabel="residual", ylim=(0, None))
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return ax
+
+
+def plot_baseline(
+    baseline: xr.Dataset, quantity: Literal["score", "rss"] = "score", ax: Axes | None = None
+) -> Axes:
+    """A histogram of the walks' scores or RSS, with the observed value marked."""
+    one_of("quantity", quantity, ("score", "rss"))
+    if reason := baseline.attrs.get("reason"):
+        raise UndefinedFitError(f"there is no baseline to draw: {reason}")
+    values = baseline[quantity].values
+    observed = baseline["observed" if quantity == "score" else "observed_rss"].item()
+    # Bins over the whole range keep a narrow null visible when the observed value lies far off.
+    span = max(np.ptp(np.append(values, observed)), 1e-6 * abs(observed), 1e-12)
+    width = max(np.ptp(values) / 30, span / 120)
+    bins = np.arange(values.min() - width / 2, values.max() + width, width)
+    ax = axes_or_new(ax)
+    walks = f"{len(values):,} {baseline.attrs['null']} walks"
+    counts, _, _ = ax.hist(values, bins, color=GREY, label=walks)
+    p_value = f" (p = {baseline.p_value.item():.2g})" if quantity == "score" else ""
+    ax.axvline(observed, ymax=0.72, color=ORANGE, lw=2, label=f"observed {observed:.3g}{p_value}")
+    ax.set(xlabel="score" if quantity == "score" else "RSS", ylabel="walks")
+    ax.set_ylim(0, 1.4 * np.max(counts))
+    ax.xaxis.set_major_locator(MaxNLocator(5))
+    ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=2, columnspacing=1.2)
+    return ax
+
+
+def _draw_circle(ax: Any, points: np.ndarray, arcs: np.ndarray, colours: np.ndarray) -> None:
+    """With the Fréchet mean on top and time running clockwise."""
+    turn = np.linspace(0, 2 * np.pi, 361)
+    ax.plot(np.cos(turn), np.sin(turn), color=GREY, lw=0.8, zorder=0)
+    ax.add_collection(LineCollection(list(arcs[..., ::-1]), colors=colours[1:], lw=1.5, zorder=1))
+    ax.scatter(points[:, 1], points[:, 0], s=22, c=colours, zorder=2)
+    ax.plot([0, 0], [0, 0.94], color=GREY, lw=0.8, ls="--")
+    ax.text(0.04, 0.4, "Fréchet mean", color="0.4", fontsize="small")
+    ax.set(aspect="equal", xlim=(-1.1, 1.1), ylim=(-1.1, 1.1))
+
+
+def _draw_globe(ax: Any, points: np.ndarray, arcs: np.ndarray, colours: np.ndarray) -> None:
+    """With the middle of the path facing the viewer, and the far side faded."""
+    latitudes, longitudes = np.arcsin(points[:, 2].clip(-1, 1)), np.arctan2(*points.T[1::-1])
+    elevation, azimuth = ((angles.min() + angles.max()) / 2 for angles in (latitudes, longitudes))
+    elevation += _TILT
+    ax.set_proj_type("ortho")
+    ax.view_init(np.degrees(elevation), np.degrees(azimuth))
+    ax.computed_zorder = False
+    eye = _on_sphere(elevation, azimuth)
+    # A short path would be a speck on the whole globe, so show the cap that holds it.
+    reach = np.arccos(np.clip(points[:, 0].min(), -1, 1))
+    cap = max(1.25 * reach, 1e-6) if reach < 0.35 else None
+    _draw_graticule(ax, eye, cap)
+
+    def faded(positions: np.ndarray, rgba: np.ndarray) -> np.ndarray:
+        return np.column_stack([rgba[:, :3], np.where(positions @ eye < 0, 0.3, 1)])
+
+    arc_colours = faded(arcs[:, _ARC_PIECES // 2], colours[1:])
+    ax.add_collection3d(Line3DCollection(arcs, colors=arc_colours, lw=1.6, zorder=2))
+    ax.scatter(*points.T, s=12, c=faded(points, colours), lw=0, depthshade=False, zorder=3)
+    half, middle = (cap, 1) if cap else (1, 0)
+    ax.set(xlim=(middle - half, middle + half), ylim=(-half, half), zlim=(-half, half))
+    ax.set_box_aspect((1, 1, 1), zoom=1.25 if cap else 1.6)
+
+
+def _draw_graticule(ax: Any, eye: np.ndarray, cap: float | None) -> None:
+    if cap:
+        degrees = MaxNLocator(8, symmetric=True).tick_values(-np.degrees(cap), np.degrees(cap))
+        latitudes = longitudes = np.radians(degrees[np.abs(degrees) <= np.degrees(cap)])
+        around = up = np.linspace(-cap, cap, 20)
+        note = f"detail; grid lines {degrees[1] - degrees[0]:.3g}° apart"
+        ax.text2D(0.5, 0.97, note, transform=ax.transAxes, ha="center", va="top", color="0.4")
+    else:
+        latitudes, longitudes = np.radians(range(-60, 61, 30)), np.radians(range(0, 360, 30))
+        around, up = np.linspace(-np.pi, np.pi, 121), np.linspace(-np.pi / 2, np.pi / 2, 61)
+        east = np.cross([0, 0, 1], eye) / np.hypot(*eye[:2])
+        rim = np.outer(np.cos(around), east) + np.outer(np.sin(around), np.cross(eye, east))
+        ax.add_collection3d(Poly3DCollection([rim], facecolor="#F3F5F8", edgecolor=GREY, zorder=0))
+    lines = [_on_sphere(latitude, around) for latitude in latitudes]
+    lines += [_on_sphere(up, longitude) for longitude in longitudes]
+    pieces = np.concatenate([np.stack([line[:-1], line[1:]], axis=1) for line in lines])
+    near = pieces[pieces.mean(axis=1) @ eye > 0]
+    ax.add_collection3d(Line3DCollection(near, colors=GREY, lw=0.5, zorder=1))
+
+
+def _on_sphere(latitude: Any, longitude: Any) -> np.ndarray:
+    latitude, longitude = np.broadcast_arrays(latitude, longitude)
+    ring = np.cos(latitude)
+    return np.stack([ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)], axis=-1)

@@ -1,0 +1,101 @@
+import json
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import specdyn
+from specdyn.cli.app import main
+from tests.helpers import drift, files_of
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def cli(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["specdyn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        assert stop.value.code == int(fails), err
+        if fails:
+            assert not out and err.startswith("error: ") and err.count("\n") == 1
+            return err
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out
+
+    return cli
+
+
+def test_demo(cli, tmp_path):
+    generator = torch.get_rng_state()
+    printed = cli("demo", "--out", tmp_path)
+    run = specdyn.open_run(tmp_path / "run")
+    baseline = specdyn.random_walk_baseline(run.trajectory("fc1"))
+    assert f"{baseline.observed.item():.3f}  {baseline.null_mean.item():.3f} ±" in printed
+    assert run.metrics.test_accuracy[-1] > 0.9 and torch.equal(generator, torch.get_rng_state())
+    assert {file.stem for file in tmp_path.glob("*.png")} == {
+        "spectrum",
+        "sphere",
+        "circle",
+        "bias",
+    }
+    before = files_of(tmp_path)
+    assert "already exists" in cli("demo", "--out", tmp_path, fails=True)
+    assert files_of(tmp_path) == before
+
+
+def test_demo_without_a_folder_takes_a_new_one(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("specdyn.demo.EPOCHS", 5)
+    (tmp_path / "demo" / "1").mkdir(parents=True)
+    assert cli("demo", "--json")["run"] == str(tmp_path / "demo" / "2" / "run")
+
+
+def test_json_holds_the_librarys_numbers(cli, recorded):
+    info = cli("info", recorded.path, "--json")
+    assert (info["steps"], info["last_metrics"]) == (recorded.steps, {"loss": 1 / 191})
+
+    (spectrum,) = cli("spectrum", recorded.path, "-l", "fc2", "--step", 20, "--json")["layers"]
+    assert spectrum["singular_values"] == recorded["fc2"].singular_values[2].values.tolist()
+
+    options = ("--kind", "small", "--dim", 1, "--side", "output", "--no-track", "--seed", 3)
+    sphere = cli("sphere", recorded.path, *options, "--json")["layers"][0]
+    path = recorded.trajectory("fc1", side="output", track=False)
+    baseline = specdyn.random_walk_baseline(path, 1, "small", seed=3)
+    assert (sphere["score"], sphere["null_mean"]) == (baseline.observed, baseline.null_mean)
+
+    pca = specdyn.trajectory_pca(recorded["fc1"].bias[5:])
+    bias = cli("bias", recorded.path, "--start", 50, "--json")["layers"][0]
+    assert bias["first"] == pca.explained_variance_ratio[0]
+
+
+@pytest.mark.parametrize("command", ["spectrum", "sphere", "bias"])
+def test_plots(cli, recorded, tmp_path, command):
+    assert "fc1" in cli(command, recorded.path, "-l", "fc1", "--plot", tmp_path / "plot.pdf")
+    assert (tmp_path / "plot.pdf").read_bytes().startswith(b"%PDF")
+    assert "--layer" in cli(command, recorded.path, "--plot", tmp_path / "other.png", fails=True)
+
+
+@pytest.mark.filterwarnings("ignore::specdyn.SpecdynWarning")
+@pytest.mark.parametrize("command", ["info", "spectrum", "sphere", "bias"])
+def test_odd_names_stay_text_and_nan_layers_stay_valid(cli, tmp_path, command):
+    name = "[bold]:smile:[/x]\x1b[2J" + "long" * 30
+    model = nn.ModuleDict({name: nn.Linear(6, 5), "broken": nn.Linear(6, 5)})
+    nn.init.constant_(model.broken.weight, torch.nan)
+    with specdyn.Recorder(model, tmp_path) as recorder:
+        for step in range(6):
+            drift(model)
+            recorder.snapshot(step, {"loss": torch.inf})
+    assert name.replace("\x1b", r"\x1b") in cli(command, tmp_path)
+    assert [row["layer"] for row in cli(command, tmp_path, "--json")["layers"]] == [name, "broken"]
+
+
+def test_errors_are_one_line(cli, recorded, model, tmp_path):
+    assert "no run at" in cli("info", tmp_path, fails=True)
+    assert "near names" in cli("sphere", recorded.path, "-l", "fc3", fails=True)
+    assert "too few steps" in cli("sphere", recorded.path, "--stop", 10, fails=True)
+    assert "not recorded" in cli("spectrum", recorded.path, "--step", 1, fails=True)
+    specdyn.Recorder(model, tmp_path).close()
+    assert "none yet" in cli("info", tmp_path)
+    for command in ("spectrum", "sphere", "bias"):
+        assert cli(command, tmp_path, fails=True)
