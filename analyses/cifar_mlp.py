@@ -1,0 +1,67 @@
+"""The two CIFAR-10 MLPs of the sphere experiment, and their recorded, resumable training."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import specdyn
+
+# name -> hidden widths, seed
+RUNS = {
+    f"{first}-{second}-seed{seed}": ((first, second), seed)
+    for first, second in ((1024, 256), (512, 512))
+    for seed in (0, 1)
+}
+BATCH = 256
+
+
+class MLP(nn.Module):
+    """Takes images in [0, 1], so a checkpoint needs no preprocessing beside it."""
+
+    def __init__(self, widths: tuple[int, int] = (1024, 256)) -> None:
+        super().__init__()
+        self.input = nn.Linear(3 * 32 * 32, widths[0])
+        self.hidden = nn.Linear(*widths)
+        self.output = nn.Linear(widths[1], 10)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        pixels = (images.flatten(1) - 0.47) / 0.25  # CIFAR-10's mean and spread
+        return self.output(self.hidden(self.input(pixels).relu()).relu())
+
+
+def train(name: str, folder: Path, data: TensorDataset, test: TensorDataset, epochs: int) -> None:
+    """Train one of `RUNS` into `folder / name`, a snapshot an epoch, from where it last stopped."""
+    widths, seed = RUNS[name]
+    torch.manual_seed(seed)
+    model = MLP(widths)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    state_file, done = folder / f"{name}.pt", 0
+    if state_file.exists():
+        done, weights, momentum = torch.load(state_file, weights_only=True)
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(momentum)
+
+    options = {"every": 1, "checkpoint_every": 20, "resume": True, "start_step": done}
+    with specdyn.Recorder(model, folder / name, **options) as recorder:
+        if done == 0:
+            recorder.snapshot()
+        for epoch in range(done + 1, epochs + 1):
+            shuffle = torch.Generator().manual_seed(1000 * seed + epoch)
+            total = 0.0
+            for batch in torch.randperm(len(data), generator=shuffle).split(BATCH):
+                images, labels = data[batch]
+                loss = nn.functional.cross_entropy(model(images), labels)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                total += loss.item() * len(batch)
+            with torch.no_grad():
+                images, labels = test.tensors
+                accuracy = (model(images).argmax(dim=1) == labels).double().mean()
+            recorder.step({"loss": total / len(data), "test_accuracy": accuracy})
+            partial = state_file.with_suffix(".partial")
+            torch.save((epoch, model.state_dict(), optimizer.state_dict()), partial)
+            partial.replace(state_file)
+            print(f"{name}: epoch {epoch}, test accuracy {accuracy:.3f}", flush=True)
