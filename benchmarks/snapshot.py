@@ -1,0 +1,144 @@
+"""Time `Recorder.snapshot`, store write included, beside the loops people would write instead.
+
+    python benchmarks/snapshot.py [--models resnet18 gpt2] [--device cuda] [--random]
+
+Every loop gives all singular values and the top 4 vector pairs of the same matrices, and writes
+nothing. WeightWatcher gives no vectors, but fits power laws.
+"""
+
+import argparse
+import itertools
+import logging
+import tempfile
+import tracemalloc
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import timm
+import torch
+import transformers
+import weightwatcher
+from timing import median_seconds, print_header, print_machine, print_row
+from torch import nn
+
+import specdyn
+from specdyn.weights.discovery import find_layers
+
+TOP = 4
+
+
+def mlp(*widths: int) -> nn.Module:
+    return nn.Sequential(*itertools.starmap(nn.Linear, itertools.pairwise(widths)))
+
+
+def transformer(kind: type, name: str, pretrained: bool) -> nn.Module:
+    """The default configuration of each kind used here is that of the named model."""
+    return kind.from_pretrained(name) if pretrained else kind(kind.config_class())
+
+
+MODELS: dict[str, Callable[[bool], nn.Module]] = {
+    "cifar-mlp": lambda _: mlp(3072, 1024, 256, 10),
+    "cifar-mlp-512": lambda _: mlp(3072, 512, 512, 10),
+    "resnet18": lambda pretrained: timm.create_model("resnet18.a1_in1k", pretrained),
+    "resnet50": lambda pretrained: timm.create_model("resnet50.a1_in1k", pretrained),
+    "vit-b16": partial(
+        transformer, transformers.ViTForImageClassification, "google/vit-base-patch16-224"
+    ),
+    "gpt2": partial(transformer, transformers.GPT2Model, "openai-community/gpt2"),
+}
+
+
+def svd_loop(matrices: list[torch.Tensor]) -> list:
+    results = (torch.linalg.svd(matrix, full_matrices=False) for matrix in matrices)
+    return [(s.cpu(), u[:, :TOP].cpu().clone(), vh[:TOP].cpu().clone()) for u, s, vh in results]
+
+
+def torch_gram_loop(matrices: list[torch.Tensor]) -> list:
+    results = []
+    for matrix in matrices:
+        wide = (matrix if len(matrix) <= matrix.shape[1] else matrix.T).double()
+        squares, vectors = torch.linalg.eigh(wide @ wide.T)
+        values, short = squares.clamp(min=0).sqrt().flip(0), vectors[:, -TOP:].flip(1).T
+        results.append((values.cpu(), short.cpu(), (short @ wide / values[:TOP, None]).cpu()))
+    return results
+
+
+def numpy_gram_loop(matrices: list[torch.Tensor]) -> list:
+    results = []
+    for matrix in matrices:
+        wide = (matrix if len(matrix) <= matrix.shape[1] else matrix.T).cpu().numpy().astype(float)
+        squares, vectors = np.linalg.eigh(wide @ wide.T)
+        values, short = np.sqrt(squares.clip(0))[::-1], vectors[:, : -TOP - 1 : -1].T.copy()
+        results.append((values, short, short @ wide / values[:TOP, None]))
+    return results
+
+
+def worst_error(run: specdyn.Run, matrices: list[torch.Tensor]) -> float:
+    """Of any singular value against float64 SVD, over its layer's largest."""
+    errors = []
+    for name, matrix in zip(run.layers, matrices, strict=True):
+        exact = torch.linalg.svdvals(matrix.double()).cpu().numpy()
+        recorded = run.read(name, ("singular_values",), run.steps[-1]).singular_values.values
+        errors.append(np.abs(recorded - exact).max() / (exact[0] or 1))
+    return max(errors)
+
+
+def peak_bytes(snapshot: Callable[[], object], device: str) -> int:
+    """Of NumPy arrays and Python objects on the CPU, or of tensors on a GPU."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        snapshot()
+        return torch.cuda.max_memory_allocated() - before
+    tracemalloc.start()
+    snapshot()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def measure(name: str, model: nn.Module, device: str, rounds: int) -> None:
+    matrices = [layer.read() for layer in find_layers(model)[0]]
+    steps = itertools.count()
+    with tempfile.TemporaryDirectory() as path:
+        with specdyn.Recorder(model, path, top_k=TOP, keep_last=False) as recorder:
+            ways = {
+                "specdyn": lambda: recorder.snapshot(next(steps), {"loss": 0.0}),
+                "numpy": lambda: numpy_gram_loop(matrices),
+                "torch": lambda: torch_gram_loop(matrices),
+                "svd": lambda: svd_loop(matrices),
+                "weightwatcher": lambda: weightwatcher.WeightWatcher(model=model).analyze(),
+            }
+            ours, *others = median_seconds(ways, rounds).values()
+            peak = peak_bytes(ways["specdyn"], device)
+        error = worst_error(specdyn.open_run(path), matrices)
+    copies = peak / (8 * max(matrix.numel() for matrix in matrices))
+    cells = [f"{seconds:.3g} ({seconds / ours:.1f}x)" for seconds in others]
+    print_row(
+        name, f"{ours:.3g}", *cells, f"{min(others) / ours:.2f}x", f"{copies:.2f}", f"{error:.0e}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--random", action="store_true", help="do not download pretrained weights")
+    args = parser.parse_args()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+
+    print_machine()
+    ways = ("NumPy Gram", "torch Gram", "SVD loop", "WeightWatcher")
+    print_header("model", "specdyn (s)", *ways, "over the fastest", "peak copies", "error")
+    for name in args.models:
+        torch.manual_seed(0)
+        measure(name, MODELS[name](not args.random).to(args.device), args.device, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
