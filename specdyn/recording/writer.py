@@ -47,7 +47,7 @@ class StoreWriter:
             try:
                 self._lock.acquire()
             except Timeout:
-                raise StoreError(f"another recorder is writing to {path}") from None
+                raise StoreError(f"another recorder is writing to {path}; close it first") from None
             try:
                 if not (path / COMMIT_FILE).exists():
                     self._create(Store(path, layout, layout.empty_arrays(path), skipped, versions))

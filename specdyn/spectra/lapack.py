@@ -78,7 +78,7 @@ class Tridiagonal:
         return _largest_eigenvalues(self._diagonal, self._off, count)
 
     def eigenvectors(self, largest: np.ndarray) -> np.ndarray:
-        """The vectors of the largest eigenvalues, in columns; not orthogonal where those are 0."""
+        """The vectors of the largest eigenvalues, in columns."""
         vectors = _leading_eigenvectors(self._diagonal, self._off, largest)
         size, count = vectors.shape
         work = _reflection_workspace(count)
@@ -163,6 +163,8 @@ def _leading_eigenvectors(diagonal: np.ndarray, off: np.ndarray, largest: np.nda
     work = (np.empty(5 * size), np.empty(size, np.intc), np.empty(count, np.intc))
     with suppress(np.linalg.LinAlgError):
         _call("dstein", *problem, *one_block, vectors, size, *work)
-        return np.asfortranarray(vectors[:, ::-1])
+        # It can lose orthogonality, unannounced, among many eigenvalues near zero.
+        if np.abs(vectors.T @ vectors - np.eye(count)).max() < 1e-12:
+            return np.asfortranarray(vectors[:, ::-1])
     _, vectors = eigh_tridiagonal(diagonal, off[:-1])
     return np.asfortranarray(vectors[:, ::-1][:, :count])

@@ -128,7 +128,6 @@ class _Gram(Route):
         if self._matrix.dtype == np.float32 and 1e-25 < norm < min(100 * roots[modes - 1], 1e30):
             long = (short.T.astype(np.float32) @ self._matrix).T.astype(np.float64)
         else:
-            short = _orthonormal(short)
             long = np.vstack([block.T @ short for block in self._blocks(0, max(self._shape))])
         return roots, short.astype(np.float32), _orthonormal(long).astype(np.float32)
 
