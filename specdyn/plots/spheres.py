@@ -89,7 +89,8 @@ def plot_baseline(
     ax.set(xlabel="score" if quantity == "score" else "RSS", ylabel="walks")
     ax.set_ylim(0, 1.4 * np.max(counts))
     ax.xaxis.set_major_locator(MaxNLocator(5))
-    ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=2, columnspacing=1.2)
+    compact: dict[str, Any] = {"ncols": 2, "columnspacing": 1.2, "handlelength": 1}
+    ax.legend(frameon=False, fontsize="small", loc="upper center", **compact)
     return ax
 
 

@@ -13,6 +13,7 @@ from specdyn.weights.layer import Layer, as_matrix
 from specdyn.weights.wrappers import is_a, wrapped_path
 
 _INPUT_FIRST = ("Embedding", "EmbeddingBag", "Conv1D", *(f"ConvTranspose{n}d" for n in (1, 2, 3)))
+_OUTPUT_FIRST = ("Bilinear", "Conv1d", "Conv2d", "Conv3d")
 _ELEMENTWISE = ("LayerNorm", "RMSNorm")
 
 
@@ -100,7 +101,7 @@ def _examine(
         return "an elementwise scale or shift, not a linear map"
     if is_any(_INPUT_FIRST):
         orientation = "input_first"
-    elif tensor.ndim == 2 or is_kernel or is_any(("Bilinear",)):
+    elif tensor.ndim == 2 or is_kernel or is_any(_OUTPUT_FIRST):
         orientation = "output_first"
     elif tensor.squeeze().ndim == 2:
         orientation = "squeezed"

@@ -38,4 +38,5 @@ def plain_key(module: nn.Module | None, key: str) -> str:
     if child := stateless_wrapper_child(module):
         # Checkpointing wrappers have already dropped their own part from the key.
         return plain_key(module._modules[child], rest if head == child else key)
-    return f"{head}.{plain_key(module._modules.get(head), rest)}"
+    inner = module._modules[head] if head in module._modules else None  # noqa: SIM401  (TorchScript)
+    return f"{head}.{plain_key(inner, rest)}"

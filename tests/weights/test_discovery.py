@@ -230,6 +230,19 @@ def test_wrappers_leave_no_trace_in_names_or_checkpoints(model, tmp_path):
     torch.testing.assert_close(list(wrapped.cpu().parameters()), list(plain.parameters()))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.rand(2, 5, 5))]
+)
+def test_torchscript_models_are_read_as_their_originals(convert, tmp_path):
+    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ConvTranspose2d(3, 4, 2), nn.Linear(4, 3))
+    for name, recorded in (("plain", model), ("script", convert(model))):
+        with specdyn.Recorder(recorded, tmp_path / name) as recorder:
+            recorder.snapshot()
+    plain, script = (specdyn.open_run(tmp_path / name) for name in ("plain", "script"))
+    assert all(script[name].identical(plain[name]) for name in plain.layers)
+
+
 def test_a_child_that_is_merely_called_module_keeps_its_name():
     assert list(layers_of(holding(module=nn.Linear(2, 2)))) == ["module"]
 
