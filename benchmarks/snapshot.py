@@ -7,6 +7,7 @@ nothing. WeightWatcher gives no vectors, but fits power laws.
 """
 
 import argparse
+import contextlib
 import itertools
 import logging
 import tempfile
@@ -75,6 +76,11 @@ def numpy_gram_loop(matrices: list[torch.Tensor]) -> list:
     return results
 
 
+def weightwatcher_table(model: nn.Module) -> object:
+    with contextlib.redirect_stdout(None):  # it prints as it fits
+        return weightwatcher.WeightWatcher(model=model).analyze()
+
+
 def worst_error(run: specdyn.Run, matrices: list[torch.Tensor]) -> float:
     """Of any singular value against float64 SVD, over its layer's largest."""
     errors = []
@@ -109,7 +115,7 @@ def measure(name: str, model: nn.Module, device: str, rounds: int) -> None:
                 "numpy": lambda: numpy_gram_loop(matrices),
                 "torch": lambda: torch_gram_loop(matrices),
                 "svd": lambda: svd_loop(matrices),
-                "weightwatcher": lambda: weightwatcher.WeightWatcher(model=model).analyze(),
+                "weightwatcher": lambda: weightwatcher_table(model),
             }
             ours, *others = median_seconds(ways, rounds).values()
             peak = peak_bytes(ways["specdyn"], device)

@@ -12,7 +12,7 @@ from specdyn.spectra.routes import Route, Scratch, route_for
 from specdyn.spectra.source import MatrixSource
 
 _MAX_WORKERS = 32  # OpenBLAS has buffers for a limited number of concurrent callers
-_LEAST_SHARED_COST = 3e7  # below this, starting threads costs more than they save
+_LEAST_SHARED_COST = 3e7  # smaller layers spend their time in Python, queueing for the GIL
 _LEAST_SHARED_REDUCTION = 600  # rows; smaller reductions do not gain from BLAS's own threads
 
 
@@ -34,7 +34,7 @@ def _schedule(
     short, long = np.sort([source.shape for source in sources]).T.astype(float)
     # Costs in flops of the Gram product; the reduction and its eigenvalues run less efficiently.
     product, reduction = short**2 * long, short**2 * (2.5 * short + 1000)
-    if (product + reduction).sum() < _LEAST_SHARED_COST:
+    if (product + reduction).max() < _LEAST_SHARED_COST:
         workers = 1
     scratch = Scratch()
     started: dict[int, Route] = {}
@@ -55,6 +55,7 @@ def _schedule(
             started[first] = start(first)
             with blas_threads(workers):
                 started[first].reduce()
+            workers = 1  # little is left, and BLAS's idle threads spin on the other cores
 
     def finish(index: int) -> Spectrum:
         return start(index).spectrum(top_k, all_values)

@@ -97,6 +97,13 @@ class Bidiagonal:
         rows, columns = matrix.shape
         if rows < columns:
             raise ValueError(f"expected a tall matrix, not {matrix.shape}")
+        self._tall: tuple[np.ndarray, np.ndarray] | None = None
+        if rows >= 2 * columns:
+            # Half of dgebrd's work is slow matrix–vector products, so shrink the matrix by QR.
+            tau, work = np.empty(columns), np.empty(2 * _BLOCK * columns)
+            _call("dgeqrf", rows, columns, matrix, rows, tau, work, work.size)
+            self._tall = matrix, tau
+            matrix, rows = np.asfortranarray(np.triu(matrix[:columns])), columns
         self._reflectors = matrix
         self._diagonal, self._off, self._tau_q, self._tau_p = np.zeros((4, columns))
         work = np.empty(2 * _BLOCK * (rows + columns))
@@ -129,6 +136,12 @@ class Bidiagonal:
             size = len(vectors)
             arguments = (size, count, order, self._reflectors, rows, tau, vectors, size)
             _call("dormbr", factor, b"L", b"N", *arguments, work, work.size)
+        if self._tall:
+            reflectors, tau = self._tall
+            rows = len(reflectors)
+            left = np.asfortranarray(np.pad(left, ((0, rows - columns), (0, 0))))
+            arguments = (rows, count, columns, reflectors, rows, tau, left, rows)
+            _call("dormqr", b"L", b"N", *arguments, work, work.size)
         return left, right
 
 

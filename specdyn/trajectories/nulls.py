@@ -8,7 +8,8 @@ import numpy as np
 from specdyn._threads import allowed_threads, run_jobs
 from specdyn.trajectories.spheres import fit_spheres
 
-_BATCH_ENTRIES = 1_300_000  # enough walks to hide Python's overhead, few enough to stay in cache
+_BATCH_WALKS = 125  # enough to hide Python's overhead in each step
+_BATCH_ENTRIES = 16_000_000  # but long walks get at most 128 MB an array
 _MAX_WORKERS = 8
 
 
@@ -54,7 +55,8 @@ def null_fits(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The scores and RSS of spheres fitted to walks. The thread count does not affect them."""
     points = len(angles) + 1
-    size = max(1, _BATCH_ENTRIES // (points * max(min(points, ambient), 100)))
+    entries = points * min(points, ambient)
+    size = max(1, min(_BATCH_WALKS, _BATCH_ENTRIES // entries))
     sizes = [min(size, walks - start) for start in range(0, walks, size)]
 
     def batch(count: int, rng: np.random.Generator) -> np.ndarray:
