@@ -5,16 +5,17 @@ job to a core, with BLAS held to one thread, avoids that.
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS before the libraries are listed)
 from threadpoolctl import ThreadpoolController
 
-Result = TypeVar("Result")
+RunJobs = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 
 # BLAS limits belong to the process: overlapping callers would restore each other's.
 _limit_lock = threading.RLock()
@@ -36,10 +37,38 @@ def blas_threads(count: int) -> Iterator[None]:
         yield
 
 
-def run_jobs(jobs: Sequence[Callable[[], Result]], workers: int) -> list[Result]:
-    """The jobs' results, in order. No thread outlives the call, so forking stays safe."""
-    with blas_threads(1):
-        if workers == 1 or len(jobs) <= 1:
-            return [job() for job in jobs]
-        with ThreadPoolExecutor(workers, thread_name_prefix="specdyn") as pool:
-            return list(pool.map(lambda job: job(), jobs))
+@contextmanager
+def team(workers: int) -> Iterator[RunJobs]:
+    """A function that runs jobs on the caller and its helpers, and returns their results in order.
+
+    Helpers last through the block, and so stay on their cores: a new thread tends to land on the
+    caller's. None outlives the block, so forking stays safe.
+    """
+    with blas_threads(1), ThreadPoolExecutor(max(workers - 1, 1), "specdyn") as pool:
+
+        def run(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+            results: list[Any] = [None] * len(jobs)
+            waiting = deque(range(workers, len(jobs)))
+
+            def work(index: int) -> None:
+                try:
+                    while index < len(jobs):
+                        results[index] = jobs[index]()
+                        index = _next(waiting, default=len(jobs))
+                finally:
+                    waiting.clear()  # after an error or Ctrl-C, the other workers stop too
+
+            helpers = [pool.submit(work, first) for first in range(1, min(workers, len(jobs)))]
+            work(0)
+            for helper in helpers:
+                helper.result()
+            return results
+
+        yield run
+
+
+def _next(waiting: deque[int], default: int) -> int:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return default

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from specdyn._threads import blas_threads, run_jobs
+from specdyn._threads import blas_threads, team
 from specdyn.spectra.result import Spectrum
 from specdyn.spectra.routes import Route, Scratch, route_for
 from specdyn.spectra.source import MatrixSource
@@ -42,24 +42,23 @@ def _schedule(
     def start(index: int) -> Route:
         return started.pop(index, None) or route_for(sources[index].read(), scratch)
 
-    if workers > 1:
-        # A product worth half of one core's share is split among the cores.
-        heavy = np.flatnonzero(product > (product + reduction).sum() / (2 * workers)).tolist()
-        started.update({index: start(index) for index in heavy})
-        run_jobs([job for route in started.values() for job in route.preparation(workers)], workers)
-        product[heavy] = 0
-        # A reduction cannot be split, so one that outweighs the rest runs alone on threaded BLAS.
-        first = int(reduction.argmax())
-        outweighs = reduction[first] > 0.7 * (product + reduction).sum()
-        if outweighs and short[first] >= _LEAST_SHARED_REDUCTION:
-            started[first] = start(first)
-            with blas_threads(workers):
-                started[first].reduce()
-            workers = 1  # little is left, and BLAS's idle threads spin on the other cores
-
     def finish(index: int) -> Spectrum:
         return start(index).spectrum(top_k, all_values)
 
-    order = np.argsort(-(product + reduction), kind="stable")
-    spectra = run_jobs([partial(finish, index) for index in order], workers)
+    with team(workers) as run:
+        if workers > 1:
+            # A product worth half of one core's share is split among the cores.
+            heavy = np.flatnonzero(product > (product + reduction).sum() / (2 * workers)).tolist()
+            started.update({index: start(index) for index in heavy})
+            run([job for route in started.values() for job in route.preparation(workers)])
+            product[heavy] = 0
+            # A reduction cannot be split, so one that outweighs the rest runs on threaded BLAS.
+            first = int(reduction.argmax())
+            outweighs = reduction[first] > 0.7 * (product + reduction).sum()
+            if outweighs and short[first] >= _LEAST_SHARED_REDUCTION:
+                started[first] = start(first)
+                with blas_threads(workers):
+                    started[first].reduce()
+        order = np.argsort(-(product + reduction), kind="stable")
+        spectra = run([partial(finish, index) for index in order])
     return [spectra[position] for position in np.argsort(order)]

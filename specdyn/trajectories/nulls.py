@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from specdyn._threads import allowed_threads, run_jobs
+from specdyn._threads import allowed_threads, team
 from specdyn.trajectories.spheres import fit_spheres
 
 _BATCH_WALKS = 125  # enough to hide Python's overhead in each step
@@ -67,5 +67,6 @@ def null_fits(
 
     generators = np.random.default_rng(seed).spawn(len(sizes))
     jobs = [partial(batch, *arguments) for arguments in zip(sizes, generators, strict=True)]
-    scores, rss = np.hstack(run_jobs(jobs, min(allowed_threads(), _MAX_WORKERS)))
+    with team(min(allowed_threads(), _MAX_WORKERS)) as run:
+        scores, rss = np.hstack(run(jobs))
     return scores, rss
