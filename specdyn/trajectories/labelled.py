@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from specdyn._checks import one_of, real_array, whole_number
+from specdyn._threads import blas_threads
 from specdyn.errors import SpecdynError, UndefinedFitError
 from specdyn.trajectories import alignment, geometry, nulls, pca
 from specdyn.trajectories.frechet import unit
@@ -247,5 +248,6 @@ def _moves(points: np.ndarray) -> bool:
 
 def _fit(points: np.ndarray, dim: int, kind: str) -> tuple[SphereFits, np.ndarray]:
     """The fit within the span of the points, and that span's basis in columns."""
-    span, triangle = np.linalg.qr(points.T)
-    return fit_spheres(np.ascontiguousarray(triangle.T)[None], dim, kind), span
+    with blas_threads(1):  # its idle threads would spin beside the walks that follow
+        span, triangle = np.linalg.qr(points.T)
+        return fit_spheres(np.ascontiguousarray(triangle.T)[None], dim, kind), span
