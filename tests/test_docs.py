@@ -1,0 +1,34 @@
+"""The Python examples in the README and docs run as written."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import specdyn
+from tests.helpers import drift
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [["README.md"], ["docs/recording.md", "docs/trajectories.md", "docs/store-format.md"]],
+    ids=["readme", "docs"],
+)
+def test_examples(pages, model, tmp_path, monkeypatch):
+    def train_step(_):
+        drift(model, 0.002)
+        return torch.rand(())
+
+    monkeypatch.chdir(tmp_path)
+    names = {"model": model, "batches": range(800), "train_step": train_step}
+    for page in pages:
+        text = (ROOT / page).read_text(encoding="utf-8")
+        examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+        assert examples
+        for example in examples:
+            exec(example, names)
+    assert specdyn.open_run("runs/a").steps == list(range(0, 801, 100))
+    assert list(tmp_path.glob("sphere.*"))
