@@ -1,6 +1,7 @@
 """The one writer of a store. Chunks go first; replacing the commit file makes them part of it."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -149,8 +150,9 @@ class StoreWriter:
         for array in store.arrays.values():
             array.folder.mkdir(exist_ok=True)
             array.trim()
-        for file in (self._path / CHECKPOINT_FOLDER).glob(f"*{PARTIAL}"):
-            file.unlink()
+        for pattern in (f"*{PARTIAL}", ".tmp*"):  # ours, and safetensors' own
+            for file in (self._path / CHECKPOINT_FOLDER).glob(pattern):
+                file.unlink()
 
     def _with_checkpoint(self, store: Store, step: int | None, save: SaveWeights) -> Store:
         # The serial number keeps a repeated step from overwriting the weights kept before.
@@ -160,6 +162,7 @@ class StoreWriter:
         partial = file.with_suffix(PARTIAL)
         try:
             save(partial)
+            shutil.copymode(self._path / COMMIT_FILE, partial)  # safetensors makes it private
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)

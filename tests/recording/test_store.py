@@ -67,6 +67,20 @@ def test_an_open_run_does_not_change_as_training_goes_on(model, tmp_path):
     assert early["fc1"].sizes["step"] == 1 and early.metrics.to_array().values.tolist() == [[1]]
 
 
+def test_whoever_may_read_the_run_may_read_its_checkpoints(recorded):
+    files = recorded.checkpoint_path(), recorded.path / "step" / "0"
+    assert len({file.stat().st_mode for file in files}) == 1
+
+
+def test_resuming_clears_what_a_killed_writer_left_and_nothing_else(model, path):
+    (path / "checkpoints" / "mine.txt").write_text("mine")
+    before = files_of(path)
+    for name in ("bias/20.0", "step/0.partial", "checkpoints/1.partial", "checkpoints/.tmpA1b2C3"):
+        (path / name).write_text("cut short")
+    Recorder(model, path, resume=True).close()
+    assert files_of(path) == before
+
+
 def test_an_existing_run_needs_resume(model, path):
     before = files_of(path)
     with pytest.raises(StoreError, match="already holds a run; pass resume=True"):
