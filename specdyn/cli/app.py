@@ -89,10 +89,11 @@ def spectrum(
     if not run.steps:
         raise SpecdynError("the run has no snapshots yet")
     step, variables = run.steps[-1] if step is None else step, ("singular_values", "frobenius_norm")
+    names = run.select(layers)
     if plot:
-        layer = run.read(_only(run.select(layers)), variables)
+        layer = run.read(_only(names), variables)
         specdyn.plots.save(specdyn.plots.spectrum_figure(layer, step), plot)
-    document = views.spectrum_document([run.read(n, variables, step) for n in run.select(layers)])
+    document = views.spectrum_document([run.read(n, variables, step) for n in names])
     _emit(document, lambda spectra: views.show_spectrum(spectra, top), json)
 
 

@@ -109,11 +109,8 @@ class ChunkedArray:
         return grown
 
     def write_vector(self, values: np.ndarray) -> None:
-        """Write the whole of a one-dimensional array."""
-        for position, start in enumerate(range(0, len(values), self.chunks[0])):
-            chunk, part = self._blank(), values[start : start + self.chunks[0]]
-            chunk[: len(part)] = part
-            self._save((position,), chunk)
+        """Write a one-dimensional array that is a single chunk."""
+        self._save((0,), values)
 
     def check_present(self) -> None:
         """Raise unless every chunk is there at its full size. Checksums are left to reading."""
@@ -152,7 +149,7 @@ class ChunkedArray:
         return _CHECKSUM_BYTES + math.prod(self.chunks) * self.dtype.itemsize
 
     def _blank(self) -> np.ndarray:
-        return np.full(self.chunks, {"f": np.nan, "i": 0, "U": ""}[self.dtype.kind], self.dtype)
+        return np.full(self.chunks, np.nan if self.dtype.kind == "f" else 0, self.dtype)
 
     def _save(self, index: Index, chunk: np.ndarray) -> None:
         checksum = zlib.crc32(chunk.data).to_bytes(_CHECKSUM_BYTES, "little")

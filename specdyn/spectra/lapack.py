@@ -75,7 +75,15 @@ class Tridiagonal:
 
     def eigenvalues(self, count: int) -> np.ndarray:
         """The `count` largest eigenvalues, descending."""
-        return _largest_eigenvalues(self._diagonal, self._off, count)
+        size = len(self._diagonal)
+        if count * _BISECTION_COST < size:
+            # Bisection can lose count in a tight cluster; LAPACK's advice is then to compute all.
+            with suppress(np.linalg.LinAlgError):
+                wanted = (size - count, size - 1)
+                return eigvalsh_tridiagonal(self._diagonal, self._off[:-1], "i", wanted)[::-1]
+        values = self._diagonal.copy()
+        _call("dsterf", size, values, self._off.copy())
+        return values[::-1][:count]
 
     def eigenvectors(self, largest: np.ndarray) -> np.ndarray:
         """The vectors of the largest eigenvalues, in columns."""
@@ -148,18 +156,6 @@ class Bidiagonal:
 def _reflection_workspace(count: int) -> np.ndarray:
     # The least workspace selects the unblocked code, which is faster for a few vectors.
     return np.empty(count if count <= _BLOCK else 64 * (count + 65))
-
-
-def _largest_eigenvalues(diagonal: np.ndarray, off: np.ndarray, count: int) -> np.ndarray:
-    size = len(diagonal)
-    if count * _BISECTION_COST < size:
-        # Bisection can lose count in a tight cluster; LAPACK's advice is then to compute all.
-        with suppress(np.linalg.LinAlgError):
-            wanted = (size - count, size - 1)
-            return eigvalsh_tridiagonal(diagonal, off[:-1], "i", wanted)[::-1]
-    values = diagonal.copy()
-    _call("dsterf", size, values, off.copy())
-    return values[::-1][:count]
 
 
 def _leading_eigenvectors(diagonal: np.ndarray, off: np.ndarray, largest: np.ndarray) -> np.ndarray:

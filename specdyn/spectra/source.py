@@ -8,8 +8,8 @@ import torch
 WEIGHT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def obstacle(tensor: torch.Tensor) -> str | None:
-    """Why a tensor's entries cannot be read as real weights, if they cannot."""
+def storage_obstacle(tensor: torch.Tensor) -> str | None:
+    """Why a tensor's entries are not plainly in memory, if they are not."""
     if torch.nn.parameter.is_lazy(tensor):
         return "not initialised: run one forward pass through a lazy module first"
     if tensor.is_meta:
@@ -18,6 +18,13 @@ def obstacle(tensor: torch.Tensor) -> str | None:
         return "a sparse tensor"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a sharded or quantised tensor ({type(tensor).__name__})"
+    return None
+
+
+def obstacle(tensor: torch.Tensor) -> str | None:
+    """Why a tensor's entries cannot be read as real weights, if they cannot."""
+    if reason := storage_obstacle(tensor):
+        return reason
     if tensor.is_complex():
         return f"complex weights ({tensor.dtype})"
     if tensor.dtype not in WEIGHT_DTYPES:

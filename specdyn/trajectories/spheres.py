@@ -82,8 +82,7 @@ class _Points(NamedTuple):
     def of(cls, paths: np.ndarray) -> "_Points":
         mean = paths.mean(axis=1)
         offsets = paths - mean[:, None]
-        flat = offsets.reshape(len(paths), -1)
-        return cls(mean, offsets, np.vecdot(flat, flat))
+        return cls(mean, offsets, _squares(offsets))
 
     def within(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Coordinates in an orthonormal frame, and the sum of squares that it leaves out."""

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from specdyn.errors import SpecdynError, StoreError, listing
+from specdyn.spectra.source import storage_obstacle
 from specdyn.weights.wrappers import plain_key
 
 
@@ -20,14 +21,7 @@ def state_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 def saving_obstacle(model: nn.Module) -> str | None:
     """Why safetensors cannot hold this model, if it cannot."""
     for key, tensor in state_tensors(model).items():
-        if (
-            nn.parameter.is_lazy(tensor)
-            or tensor.is_meta
-            or tensor.is_quantized
-            or tensor.layout != torch.strided
-            or tensor.dtype == torch.complex128
-            or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        ):
+        if storage_obstacle(tensor) or tensor.is_quantized or tensor.dtype == torch.complex128:
             return f"{key} is not a plain, dense tensor"
     return None
 
