@@ -100,6 +100,11 @@ def _examine(
     if is_any(_ELEMENTWISE) or attribute == "bias":
         return "an elementwise scale or shift, not a linear map"
     if is_any(_INPUT_FIRST):
+        if tensor.ndim > 2 and not hasattr(base, "groups"):
+            # Tracing drops the count of groups; only a bias can still show that it is 1.
+            bias = effective.stored_tensor(base, "bias")
+            if bias is None or len(bias) != tensor.shape[1]:
+                return "a traced transposed convolution, whose groups are unknown"
         orientation = "input_first"
     elif tensor.ndim == 2 or is_kernel or is_any(_OUTPUT_FIRST):
         orientation = "output_first"

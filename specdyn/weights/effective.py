@@ -62,6 +62,8 @@ def adapter_obstacle(module: Any) -> str | None:
     """Why the weight under a peft adapter cannot be read, if it cannot."""
     if not is_a(module, "BaseTunerLayer"):
         return None
+    if getattr(base_layer(module), "groups", 1) > 1:
+        return "a grouped convolution under a peft adapter, whose delta reads across the groups"
     kind = type(module)
     plain = kind.__module__ == "peft.tuners.lora.layer" and not getattr(module, "lora_variant", {})
     if plain and kind.__name__ in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d"):
@@ -78,11 +80,9 @@ def with_adapters(module: Any, matrix: torch.Tensor) -> torch.Tensor:
             up, down = module.lora_embedding_B[adapter], module.lora_embedding_A[adapter]
         # A half-precision sum would round a small delta away.
         dtype = torch.promote_types(matrix.dtype, torch.float32)
-        groups = getattr(base_layer(module), "groups", 1)
         with _plain_arithmetic(module):
-            up = up.flatten(1).to(dtype).unflatten(0, (groups, -1))
-            down = down.flatten(1).to(dtype).unflatten(0, (groups, -1))
-            matrix = matrix.to(dtype).add((up @ down).flatten(0, 1), alpha=module.scaling[adapter])
+            delta = up.flatten(1).to(dtype) @ down.flatten(1).to(dtype)
+            matrix = matrix.to(dtype).add(delta, alpha=module.scaling[adapter])
     return matrix
 
 

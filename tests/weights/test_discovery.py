@@ -243,6 +243,23 @@ def test_torchscript_models_are_read_as_their_originals(convert, tmp_path):
     assert all(script[name].identical(plain[name]) for name in plain.layers)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_lora_on_a_grouped_convolution_is_skipped():
+    base = nn.Sequential(nn.Conv2d(4, 6, 3, groups=2), nn.Linear(3, 3))
+    layers, skipped = find_layers(
+        peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0"]))
+    )
+    assert [layer.name for layer in layers] == ["1"] and "across the groups" in skipped["0"]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_traced_grouped_transposed_convolution_is_skipped_not_misread(bias):
+    model = nn.Sequential(nn.ConvTranspose2d(4, 6, 3, groups=2, bias=bias), nn.Linear(7, 2))
+    layers, skipped = find_layers(torch.jit.trace(model, torch.rand(4, 5, 5)))
+    assert [layer.name for layer in layers] == ["1"] and "groups are unknown" in skipped["0"]
+
+
 def test_a_child_that_is_merely_called_module_keeps_its_name():
     assert list(layers_of(holding(module=nn.Linear(2, 2)))) == ["module"]
 
