@@ -28,14 +28,18 @@ def one_of(name: str, value: object, choices: Collection[str]) -> None:
         raise SpecdynError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def matching_layers(patterns: str | Iterable[str], names: Collection[str]) -> list[str]:
-    """The names that match, in their own order. Every name or glob must match something."""
+def layer_patterns(patterns: str | Iterable[str]) -> list[str]:
     is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
     wanted: list[Any] = list(patterns) if is_many else [patterns]
     if not wanted or not all(isinstance(pattern, str) for pattern in wanted):
         raise SpecdynError(f"layers must be one or more names or globs, not {patterns!r}")
+    return wanted
+
+
+def matching_layers(patterns: str | Iterable[str], names: Collection[str]) -> list[str]:
+    """The names that match, in their own order. Every name or glob must match something."""
     matched: set[str] = set()
-    for pattern in wanted:
+    for pattern in layer_patterns(patterns):
         # A name that holds brackets or stars is still a name.
         matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
         if not matches:

@@ -1,7 +1,8 @@
 """Errors that users can cause, and the warnings specdyn gives."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class SpecdynError(Exception):
@@ -30,6 +31,17 @@ class UnknownLayerError(SpecdynError, LookupError):
 
 class SpecdynWarning(UserWarning):
     """Something was left out or is undefined, and the work went on."""
+
+
+@contextmanager
+def about_layer(name: str | None) -> Iterator[None]:
+    """Name the layer in any error that the block raises."""
+    try:
+        yield
+    except SpecdynError as error:
+        if name is not None:
+            error.args = (f"layer {name!r}: {error}",)
+        raise
 
 
 def listing(items: Sequence[object], most: int = 8) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from specdyn._threads import blas_threads, team
+from specdyn.spectra import krylov
 from specdyn.spectra.result import Spectrum
 from specdyn.spectra.routes import Route, Scratch, route_for
 from specdyn.spectra.source import MatrixSource
@@ -19,12 +20,28 @@ _LEAST_SHARED_REDUCTION = 600  # rows; smaller reductions do not gain from BLAS'
 def decompose(sources: Sequence[MatrixSource], top_k: int, all_values: bool) -> list[Spectrum]:
     """Spectra of all sources, computed on as many threads as torch is set to use."""
     threads = torch.get_num_threads()
+    workers = min(threads, _MAX_WORKERS)
     try:
-        return _schedule(sources, top_k, all_values, min(threads, _MAX_WORKERS))
+        spectra = {} if all_values else _iterated(sources, top_k, workers)
+        if rest := [index for index in range(len(sources)) if index not in spectra]:
+            direct = _schedule([sources[index] for index in rest], top_k, all_values, workers)
+            spectra.update(zip(rest, direct, strict=True))
+        return [spectra[index] for index in range(len(sources))]
     finally:
         # Limiting an OpenMP build of BLAS also moves torch's count, and with it torch's rounding.
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+
+
+def _iterated(sources: Sequence[MatrixSource], top_k: int, workers: int) -> dict[int, Spectrum]:
+    """The leading triplets of those matrices that are large enough to gain from iterating."""
+    spectra = {}
+    for index, source in enumerate(sources):
+        if krylov.allowed_steps(source.shape, top_k):
+            with team(workers) as run:
+                if spectrum := krylov.leading_triplets(source.read(), top_k, run, workers):
+                    spectra[index] = spectrum
+    return spectra
 
 
 def _schedule(

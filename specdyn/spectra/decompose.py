@@ -39,12 +39,8 @@ def spectrum(
     top_k = whole_number("top_k", top_k, 1)
     one_of("values", values, ("all", "top"))
     one_of("backend", backend, ("auto", *_PATHS))
-    tensor = weight.detach() if isinstance(weight, torch.Tensor) else _from_array(weight)
-    if reason := obstacle(tensor):
-        raise SpecdynError(f"the weight cannot be decomposed: {reason}")
-    if tensor.ndim < 2:
-        raise SpecdynError(f"weight must be shaped (out, in, ...), not {tuple(tensor.shape)}")
-    (result,) = decompose_all([HeldMatrix(tensor.flatten(1))], top_k, values, backend)
+    source = HeldMatrix(weight_tensor(weight).flatten(1))
+    (result,) = decompose_all([source], top_k, values, backend)
     if not result.is_finite:
         raise SpecdynError("the weight holds NaN or infinity")
     return result
@@ -64,6 +60,16 @@ def decompose_all(
         results = _PATHS[path]([sources[index] for index in indices], top_k, values == "all")
         spectra.update(zip(indices, results, strict=True))
     return [spectra[index] for index in range(len(sources))]
+
+
+def weight_tensor(weight: Any) -> torch.Tensor:
+    """A user's weight as a detached tensor shaped (out, in, ...), once it is seen to be one."""
+    tensor = weight.detach() if isinstance(weight, torch.Tensor) else _from_array(weight)
+    if reason := obstacle(tensor):
+        raise SpecdynError(f"the weight cannot be decomposed: {reason}")
+    if tensor.ndim < 2:
+        raise SpecdynError(f"weight must be shaped (out, in, ...), not {tuple(tensor.shape)}")
+    return tensor
 
 
 def _from_array(weight: Any) -> torch.Tensor:

@@ -1,8 +1,17 @@
 """What every decomposition returns."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+
+Side = Literal["input", "output"]
+SIDES = ("input", "output")
+
+
+def relative_zero(is_float64: bool) -> float:
+    """The share of the largest singular value below which a decomposition cannot tell from 0."""
+    return 1e-13 if is_float64 else 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +35,23 @@ class Spectrum:
     @property
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.frobenius_norm))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(out, in) of the matrix."""
+        return self.output_vectors.shape[1], self.input_vectors.shape[1]
+
+    @property
+    def zero(self) -> float:
+        return relative_zero(self.input_vectors.dtype == np.float64)
+
+    def vectors(self, side: Side) -> np.ndarray:
+        return self.input_vectors if side == "input" else self.output_vectors
+
+    def rounded_values(self) -> np.ndarray:
+        """The singular values, with exactly 0 for those that are numerically zero."""
+        values = self.singular_values
+        return np.where(values > self.zero * values[0], values, 0)
 
 
 def assemble(

@@ -37,6 +37,22 @@ class Scratch(threading.local):
         return self._buffer[:size].reshape(shape, order=order)
 
 
+def as_array(matrix: torch.Tensor) -> np.ndarray:
+    """For NumPy to read, as torch would start a pool in every worker. bfloat16 comes as uint16."""
+    matrix = matrix.cpu()
+    return (matrix.view(torch.uint16) if matrix.dtype == torch.bfloat16 else matrix).numpy()
+
+
+def in_float64(part: np.ndarray, scratch: Scratch) -> np.ndarray:
+    """Part of `as_array`'s result, converted into the thread's buffer."""
+    if part.dtype == np.uint16:  # bfloat16 is the upper half of a float32
+        part = np.left_shift(part, 16, dtype=np.uint32).view(np.float32)
+    block = scratch.take(part.shape, "C" if part.strides[0] >= part.strides[1] else "F")
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        np.copyto(block, part)
+    return block
+
+
 class Route(ABC):
     """The stages of one decomposition. Those not run ahead are run by `spectrum`."""
 
@@ -44,9 +60,7 @@ class Route(ABC):
         self._shape = tuple(matrix.shape)
         self._wide = self._shape[0] <= self._shape[1]
         self._norm: float | None = None
-        # NumPy reads the weights from here on, as torch would start a pool in every worker.
-        matrix = matrix.cpu()
-        array = (matrix.view(torch.uint16) if matrix.dtype == torch.bfloat16 else matrix).numpy()
+        array = as_array(matrix)
         self._matrix = array if self._wide else array.T
 
     def preparation(self, parts: int) -> list[Callable[[], None]]:
@@ -98,14 +112,7 @@ class _Gram(Route):
         """Runs of columns in float64, small enough to stay in the cache."""
         width = max(_BLOCK_COLUMNS, _BLOCK_ENTRIES // len(self._matrix))
         for first in range(start, stop, width):
-            columns = self._matrix[:, first : min(first + width, stop)]
-            if columns.dtype == np.uint16:  # bfloat16 is the upper half of a float32
-                columns = np.left_shift(columns, 16, dtype=np.uint32).view(np.float32)
-            by_rows = columns.strides[0] >= columns.strides[1]
-            block = self._scratch.take(columns.shape, "C" if by_rows else "F")
-            with np.errstate(invalid="ignore"):  # a signalling NaN
-                np.copyto(block, columns)
-            yield block
+            yield in_float64(self._matrix[:, first : min(first + width, stop)], self._scratch)
 
     def _reduce(self) -> float:
         if not self._grams:

@@ -10,6 +10,7 @@ import xarray as xr
 from specdyn._checks import one_of, real_array, whole_number
 from specdyn._threads import blas_threads
 from specdyn.errors import SpecdynError, UndefinedFitError
+from specdyn.spectra.result import relative_zero
 from specdyn.trajectories import alignment, geometry, nulls, pca
 from specdyn.trajectories.frechet import unit
 from specdyn.trajectories.spheres import SphereFits, fit_spheres, spanned_dimensions
@@ -31,8 +32,7 @@ def layer_trajectory(layer: xr.Dataset, mode: int, side: str, track: bool) -> xr
             f"layer {name!r} has modes 0 to {modes - 1} stored, not mode {mode}"
         )
     values, inputs = layer.singular_values.values[:, :modes], layer.input_vectors.values
-    # Zero, to the accuracy of the decomposition.
-    zero = 1e-13 if layer.attrs["dtype"] == "float64" else 1e-6
+    zero = relative_zero(layer.attrs["dtype"] == "float64")
     ranks = alignment.follow_mode(inputs, values > zero * values[:, :1], mode, track)
     kept = np.flatnonzero(ranks >= 0)
     if not len(kept):
