@@ -1,1 +1,1 @@
-"""Data sets."""
+"""Models, images, accuracy, and paired comparisons of a model with its variants."""

@@ -1,23 +1,49 @@
-"""CIFAR-10 from its official files or from class folders."""
+"""CIFAR-10 and CIFAR-100 from their official files or from class folders."""
 
 import os
 import pickle
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import TensorDataset
 
 from specdyn._checks import one_of
 from specdyn.errors import SpecdynError, listing
+from specdyn.evaluation.images import read_image
+from specdyn.evaluation.labels import inferred_indices
+from specdyn.evaluation.layouts import class_folders
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 _SHAPE = (3, 32, 32)
-_BATCHES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
-_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+@dataclass(frozen=True)
+class _Edition:
+    classes: int
+    folders: tuple[str, str]
+    files: dict[str, list[str]]
+    label_key: str
+    label_bytes: int  # in a binary record, of which the last is the class
+
+
+_CIFAR10 = _Edition(
+    10,
+    ("cifar-10-batches-py", "cifar-10-batches-bin"),
+    {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]},
+    "labels",
+    1,
+)
+_CIFAR100 = _Edition(
+    100,
+    ("cifar-100-python", "cifar-100-binary"),
+    {"train": ["train"], "test": ["test"]},
+    "fine_labels",
+    2,
+)
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -31,43 +57,72 @@ def load_cifar10(
         root: a folder that is, or holds, the unpacked `cifar-10-batches-py` or
             `cifar-10-batches-bin`; or one with class folders, as in `train/airplane/0000.png`.
     """
-    one_of("split", split, _BATCHES)
-    images, labels = _read_split(Path(root).expanduser(), split)
+    return _load(_CIFAR10, Path(root).expanduser(), split)
+
+
+def load_cifar100(
+    root: str | os.PathLike[str], split: Literal["train", "test"] = "train"
+) -> TensorDataset:
+    """As `load_cifar10`, from `cifar-100-python`, `cifar-100-binary` or folders; fine labels."""
+    return _load(_CIFAR100, Path(root).expanduser(), split)
+
+
+def official_editions(root: Path) -> list[int]:
+    """The class count of each CIFAR whose official files are in a folder."""
+    editions = (_CIFAR10, _CIFAR100)
+    return [e.classes for e in editions if any(_official_files(e, root, s) for s in e.files)]
+
+
+def read_official(root: Path, classes: int, split: str) -> Split:
+    """The bytes of a split's images, and their labels."""
+    edition = _CIFAR10 if classes == _CIFAR10.classes else _CIFAR100
+    one_of("split", split, edition.files)
+    if not (files := _official_files(edition, root, split)):
+        raise SpecdynError(
+            f"no CIFAR-{classes} in {root}: expected the unpacked {' or '.join(edition.folders)}, "
+            f"or class folders in {split}/"
+        )
+    images, labels = zip(*(_read_batch(edition, file) for file in files), strict=True)
+    return np.concatenate(images), np.concatenate(labels)
+
+
+def _load(edition: _Edition, root: Path, split: str) -> TensorDataset:
+    one_of("split", split, edition.files)
+    if (root / split).is_dir() and not _official_files(edition, root, split):
+        images, labels = _read_class_folders(edition, root / split)
+    else:
+        images, labels = read_official(root, edition.classes, split)
     return TensorDataset(
         torch.from_numpy(images).float().div_(255), torch.from_numpy(labels).long()
     )
 
 
-def _read_split(root: Path, split: str) -> Split:
-    for folder in (root, root / "cifar-10-batches-py", root / "cifar-10-batches-bin"):
+def _official_files(edition: _Edition, root: Path, split: str) -> list[Path]:
+    for folder in (root, *(root / name for name in edition.folders)):
         for suffix in ("", ".bin"):
-            files = [folder / f"{name}{suffix}" for name in _BATCHES[split]]
-            if any(file.exists() for file in files):
-                images, labels = zip(*map(_read_batch, files), strict=True)
-                return np.concatenate(images), np.concatenate(labels)
-    if (root / split).is_dir():
-        return _read_class_folders(root / split)
-    raise SpecdynError(
-        f"no CIFAR-10 in {root}: expected the unpacked cifar-10-batches-py or "
-        f"cifar-10-batches-bin, or class folders in {split}/"
-    )
+            files = [folder / f"{name}{suffix}" for name in edition.files[split]]
+            if any(file.is_file() for file in files):
+                return files
+    return []
 
 
-def _read_batch(file: Path) -> Split:
+def _read_batch(edition: _Edition, file: Path) -> Split:
     try:
         if file.suffix == ".bin":
-            records = np.fromfile(file, np.uint8).reshape(-1, 1 + np.prod(_SHAPE))
-            pixels, labels = records[:, 1:], records[:, 0]
+            head = edition.label_bytes
+            records = np.fromfile(file, np.uint8).reshape(-1, head + np.prod(_SHAPE))
+            pixels, labels = records[:, head:], records[:, head - 1]
         else:
             with file.open("rb") as stream:
                 batch = _ArrayUnpickler(stream, encoding="latin1").load()
             batch = {os.fsdecode(key): value for key, value in batch.items()}
-            pixels, labels = batch["data"], np.asarray(batch["labels"])
-        if pixels.dtype != np.uint8 or not np.isin(labels, range(len(CLASSES))).all():
-            raise ValueError("its pixels are not bytes, or its labels are not 0 to 9")
+            pixels, labels = batch["data"], np.asarray(batch[edition.label_key])
+        if pixels.dtype != np.uint8 or not np.isin(labels, range(edition.classes)).all():
+            raise ValueError(f"its pixels are not bytes, or labels not 0 to {edition.classes - 1}")
         return pixels.reshape(len(labels), *_SHAPE), labels
     except Exception as error:  # unpickling damaged bytes can raise almost anything
-        raise SpecdynError(f"cannot read {file} as a CIFAR-10 batch: {error}") from error
+        message = f"cannot read {file} as a CIFAR-{edition.classes} batch: {error}"
+        raise SpecdynError(message) from error
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -87,35 +142,24 @@ class _ArrayUnpickler(pickle.Unpickler):
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}") from None
 
 
-def _read_class_folders(folder: Path) -> Split:
+def _read_class_folders(edition: _Edition, folder: Path) -> Split:
     """Folders are matched by name or number, so a missing class never shifts the labels."""
-    known = {key: label for label, name in enumerate(CLASSES) for key in (name, str(label))}
-    classes = [entry for entry in _visible(folder) if entry.is_dir()]
-    if unknown := [entry.name for entry in classes if entry.name.lower() not in known]:
-        raise SpecdynError(f"{folder} has folders that are no CIFAR-10 class: {listing(unknown)}")
-    found = [
-        (file, known[entry.name.lower()])
-        for entry in classes
-        for file in _visible(entry)
-        if file.suffix.lower() in _IMAGE_SUFFIXES
-    ]
-    if not found:
+    found = class_folders(folder)
+    if not found.files:
         raise SpecdynError(f"{folder} holds no images in class folders")
-    files, labels = zip(*found, strict=True)
-    return np.ascontiguousarray(list(map(_read_image, files))), np.array(labels)
+    if edition is _CIFAR10:
+        known = {key: label for label, name in enumerate(CLASSES) for key in (name, str(label))}
+        if unknown := [name for name in found.names if name.lower() not in known]:
+            raise SpecdynError(
+                f"{folder} has folders that are no CIFAR-10 class: {listing(unknown)}"
+            )
+        indices = [known[name.lower()] for name in found.names]
+    else:  # its official order is that of the sorted names
+        indices = inferred_indices(found.names, edition.classes, None, in_folders=False)
+    return np.ascontiguousarray(list(map(_pixels, found.files))), np.array(indices)[found.positions]
 
 
-def _visible(folder: Path) -> list[Path]:
-    """Without what operating systems and notebooks leave behind."""
-    entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
-    return [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
-
-
-def _read_image(file: Path) -> np.ndarray:
-    try:
-        with Image.open(file) as image:
-            if image.size != _SHAPE[1:]:
-                raise SpecdynError(f"{file} is {image.width}×{image.height} pixels, not 32×32")
-            return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
-    except OSError as error:
-        raise SpecdynError(f"cannot read the image {file}: {error}") from error
+def _pixels(file: str) -> np.ndarray:
+    if (image := read_image(file)).size != _SHAPE[1:]:
+        raise SpecdynError(f"{file} is {image.width}×{image.height} pixels, not 32×32")
+    return np.asarray(image).transpose(2, 0, 1)

@@ -1,6 +1,11 @@
-"""Save and load a model's state as safetensors, a format that cannot carry code."""
+"""Save and load a model's state. Loading never runs code from a file."""
 
+import os
+import pickle
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -9,7 +14,9 @@ from torch import nn
 
 from specdyn.errors import SpecdynError, StoreError, listing
 from specdyn.spectra.source import storage_obstacle
-from specdyn.weights.wrappers import plain_key
+from specdyn.weights.wrappers import plain_key, unwrapped
+
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")  # beside an optimiser's state
 
 
 def state_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -40,11 +47,65 @@ def save_weights(model: nn.Module, file: Path) -> None:
         raise StoreError(f"cannot write {file}: {error}") from error
 
 
+def new_file(file: str | os.PathLike[str]) -> Path:
+    path = Path(file).expanduser()
+    if os.path.lexists(path):
+        raise SpecdynError(f"{path} already exists, and an edit never overwrites a file")
+    return path
+
+
+def export_weights(model: nn.Module, file: Path) -> None:
+    """Write a new file, whole or not at all: safetensors by that suffix, or else `torch.save`."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".specdyn-") as folder:
+            partial = Path(folder, file.name)
+            if file.suffix.lower() != ".safetensors":
+                torch.save(_plain_state(unwrapped(model)), partial)
+            elif reason := saving_obstacle(model):
+                raise SpecdynError(f"safetensors cannot hold this model: {reason}")
+            else:
+                save_weights(model, partial)
+            partial.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes private files
+            partial.rename(new_file(file))
+    except (OSError, RuntimeError) as error:
+        raise SpecdynError(f"cannot write {file}: {error}") from error
+
+
+def _plain_state(model: nn.Module) -> dict[str, Any]:
+    state = model.state_dict()  # renamed in place, to keep the version notes it carries
+    for key in list(state):
+        state[plain_key(model, key)] = state.pop(key)
+    return state
+
+
+def read_state(file: Path) -> dict[str, torch.Tensor]:
+    """The tensors of a safetensors or `torch.save` file, also from under a key like "model"."""
+    try:
+        if file.suffix.lower() == ".safetensors":
+            return load_file(file)
+        saved = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise SpecdynError(
+            f"{file} is not plain tensors, and loading more could run code; save the state dict"
+        ) from error
+    except Exception as error:  # damaged bytes can raise almost anything
+        raise SpecdynError(f"cannot read the checkpoint {file}: {error}") from error
+    if not isinstance(saved, Mapping):
+        raise SpecdynError(f"{file} holds a {type(saved).__name__}, not a state dict")
+    saved = next((saved[key] for key in _STATE_KEYS if isinstance(saved.get(key), Mapping)), saved)
+    return {str(key): value for key, value in saved.items() if isinstance(value, torch.Tensor)}
+
+
 def load_weights(model: nn.Module, file: Path) -> None:
     """Load a file into a model, after checking that all of it fits."""
-    saved, state = load_file(file), model.state_dict()
+    state = model.state_dict()
     keys = {plain_key(model, k): k for k, v in state.items() if isinstance(v, torch.Tensor)}
-    faults = [f"{key} is not in the checkpoint" for key in keys if key not in saved]
+    saved = _without_prefix(read_state(file), keys)
+    # A file may hold a tied weight under one of its names only.
+    loaded = {_place(state[keys[key]]) for key in saved if key in keys}
+    missing = [key for key in keys if key not in saved and _place(state[keys[key]]) not in loaded]
+    faults = [f"{key} is not in the checkpoint" for key in missing]
     for key, tensor in saved.items():
         if key not in keys:
             faults.append(f"{key} is not in the model")
@@ -54,3 +115,20 @@ def load_weights(model: nn.Module, file: Path) -> None:
         raise SpecdynError(f"the checkpoint does not fit this model: {listing(faults, most=3)}")
     state.update({keys[key]: tensor for key, tensor in saved.items()})
     model.load_state_dict(state)
+
+
+def _without_prefix(saved: dict[str, Any], known: Mapping[str, str]) -> dict[str, Any]:
+    """Drop what a wrapper put before every key, such as DDP's "module." or Lightning's "model."."""
+    stripped = saved
+    while stripped.keys().isdisjoint(known):
+        heads = {key.partition(".")[0] for key in stripped}
+        if len(heads) != 1 or not all("." in key for key in stripped):
+            return saved
+        stripped = {key.partition(".")[2]: value for key, value in stripped.items()}
+    return stripped
+
+
+def _place(tensor: torch.Tensor) -> object:
+    if storage_obstacle(tensor) or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.numel()

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from specdyn._checks import matching_layers
-from specdyn.errors import SpecdynError, listing
+from specdyn.errors import SpecdynError, UnknownLayerError, listing
 from specdyn.spectra.source import obstacle
 from specdyn.weights import effective
 from specdyn.weights.layer import Layer, as_matrix
@@ -15,6 +15,10 @@ from specdyn.weights.wrappers import is_a, wrapped_path
 _INPUT_FIRST = ("Embedding", "EmbeddingBag", "Conv1D", *(f"ConvTranspose{n}d" for n in (1, 2, 3)))
 _OUTPUT_FIRST = ("Bilinear", "Conv1d", "Conv2d", "Conv3d")
 _ELEMENTWISE = ("LayerNorm", "RMSNorm")
+
+_BUFFER = "a buffer, not a parameter"
+_SCALE = "an elementwise scale or shift, not a linear map"
+_VECTOR = "a vector, shaped"
 
 
 def find_layers(
@@ -38,8 +42,26 @@ def find_layers(
             layers[identity] = layer
     if not layers:
         reasons = listing([f"{name} ({reason})" for name, reason in skipped.items()], most=3)
-        raise SpecdynError(f"the model has no matrix that can be recorded; skipped: {reasons}")
+        raise SpecdynError(f"the model has no matrix that can be read; skipped: {reasons}")
     return list(layers.values()), skipped
+
+
+def named_layers(model: nn.Module, names: list[str]) -> list[Layer]:
+    """The layer of each name, read the way that name's module holds it, tied or not."""
+    found = dict(_walk(model, model, name="", path=""))
+    layers = []
+    for name in names:
+        if name not in found:
+            raise UnknownLayerError.among(name, found)
+        if isinstance(layer := found[name], str):
+            raise SpecdynError(f"layer {name!r} cannot be read: {layer}")
+        layers.append(layer)
+    return layers
+
+
+def is_no_matrix(reason: str) -> bool:
+    """Whether a tensor skipped for this reason is one that nobody would call a layer."""
+    return reason.startswith((_BUFFER, _SCALE, _VECTOR))
 
 
 def _walk(
@@ -85,7 +107,7 @@ def _examine(
     if tensor is None or tensor.ndim < 2:
         return None
     if attribute in base._buffers and attribute != "weight":
-        return "a buffer, not a parameter" if tensor.is_floating_point() else None
+        return _BUFFER if tensor.is_floating_point() else None
     if reason := effective.adapter_obstacle(module) or obstacle(tensor):
         return reason
     if type(stored) is not nn.Parameter and hasattr(stored, "quant_state"):
@@ -98,7 +120,7 @@ def _examine(
 
     is_kernel = attribute == "weight" and hasattr(base, "kernel_size")
     if is_any(_ELEMENTWISE) or attribute == "bias":
-        return "an elementwise scale or shift, not a linear map"
+        return _SCALE
     if is_any(_INPUT_FIRST):
         if tensor.ndim > 2 and not hasattr(base, "groups"):
             # Tracing drops the count of groups; only a bias can still show that it is 1.
@@ -111,7 +133,7 @@ def _examine(
     elif tensor.squeeze().ndim == 2:
         orientation = "squeezed"
     elif tensor.squeeze().ndim < 2:
-        return f"a vector, shaped {tuple(tensor.shape)}"
+        return f"{_VECTOR} {tuple(tensor.shape)}"
     else:
         return f"shaped {tuple(tensor.shape)} outside a convolution, so its sides are unknown"
     outputs, inputs = as_matrix(tensor, orientation, base).shape

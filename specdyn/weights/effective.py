@@ -20,6 +20,26 @@ _parametrization_lock = Lock()
 _HOOK_SUFFIXES = ("_orig", "_mask", "_g", "_v", "_u")
 
 
+class Override(nn.Module):
+    """The last stage of a computed weight: it returns a given tensor instead.
+
+    That is a buffer, so that a state dict saved meanwhile fails to load rather than lose it.
+    """
+
+    edited: torch.Tensor
+
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        super().__init__()
+        self.name = name
+        self.register_buffer("edited", tensor)
+
+    def forward(self, _: object) -> torch.Tensor:
+        return self.edited
+
+    def hook(self, module: nn.Module, _: object) -> None:
+        setattr(module, self.name, self.edited)
+
+
 def own_tensor_names(module: nn.Module) -> list[str]:
     """The module's parameters and buffers, with the pieces of a computed weight as that weight."""
     computed = list(_hooked(module))
@@ -110,6 +130,8 @@ def _hooked(module: nn.Module) -> dict[str, Callable[[nn.Module], torch.Tensor]]
             computers[hook.name] = partial(hook.compute_weight, do_power_iteration=False)
         elif isinstance(hook, prune.BasePruningMethod):
             computers[hook._tensor_name] = hook.apply_mask
+        elif isinstance(override := getattr(hook, "__self__", None), Override):
+            computers[override.name] = override.forward
     return computers
 
 

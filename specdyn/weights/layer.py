@@ -85,3 +85,13 @@ def as_matrix(tensor: torch.Tensor, orientation: str, module: nn.Module) -> torc
     if orientation == "squeezed":  # (1, rows, columns)
         return tensor.squeeze()
     return tensor.flatten(1)
+
+
+def from_matrix(
+    matrix: torch.Tensor, orientation: str, module: nn.Module, shape: tuple[int, ...]
+) -> torch.Tensor:
+    """The inverse of `as_matrix`, for a stored tensor of this shape."""
+    if orientation == "input_first":
+        groups = getattr(module, "groups", 1) if len(shape) > 2 else 1
+        matrix = matrix.reshape(groups, shape[1], shape[0] // groups, -1).transpose(1, 2)
+    return matrix.reshape(shape)

@@ -20,6 +20,13 @@ def stateless_wrapper_child(module: nn.Module) -> str | None:
     return next((child for name, child in _STATELESS_WRAPPERS.items() if is_a(module, name)), None)
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any stateless wrappers around it."""
+    while child := stateless_wrapper_child(module):
+        module = module.get_submodule(child)
+    return module
+
+
 def wrapped_path(module: nn.Module) -> str | None:
     """The path to the module that a wrapper stands for, or None if it is no wrapper."""
     if is_a(module, "PeftModel"):

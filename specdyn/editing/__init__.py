@@ -1,0 +1,1 @@
+"""Spectral edits: what they compute, how they reach a model, and what they do to its accuracy."""

@@ -1,0 +1,56 @@
+"""James–Stein corrections from a recorded run alone, without the weights or torch."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from specdyn._checks import whole_number
+from specdyn.editing.edits import JamesStein
+from specdyn.errors import SpecdynError, about_layer
+from specdyn.spectra.result import Side, Spectrum
+
+_NEEDED = ("singular_values", "input_vectors", "output_vectors", "frobenius_norm")
+
+
+def james_stein_vectors(
+    layer: xr.Dataset,
+    q: int = 2,
+    side: Side = "input",
+    prior: Any = "mean",
+    singular_values: bool = False,
+    **options: Any,
+) -> xr.Dataset:
+    """Correct the vectors of `run[name]`, or of a selection of its steps, as `JamesStein` would.
+
+    Returns:
+        `input_vectors` or `output_vectors` (step, mode, side), with their `singular_values`, the
+        `noise` ν² and the `angle` in radians by which each moved. NaN where the layer was NaN.
+    """
+    if not isinstance(layer, xr.Dataset) or not all(name in layer for name in _NEEDED):
+        raise SpecdynError("layer must be a recorded layer, as from run[name]")
+    edit = JamesStein(whole_number("q", q, 1), side, prior, singular_values, **options)
+    name, has_steps = layer.attrs["layer"], "step" in layer.dims
+    layer = layer if has_steps else layer.expand_dims("step")
+    # A store's vectors are all float64 if one layer is, but are only as exact as their own layer.
+    steps, precision = layer.sizes["step"], "f8" if layer.attrs["dtype"] == "float64" else "f4"
+    vectors = np.full((steps, q, layer.sizes[side]), np.nan)
+    values, noise = np.full((2, steps, q), np.nan)
+    with about_layer(name):
+        if edit.modes((layer.sizes["output"], layer.sizes["input"])) > layer.sizes["mode"]:
+            raise SpecdynError(f"q = {q} is more than the {layer.sizes['mode']} stored vectors")
+        for row, stored in enumerate(zip(*(layer[key].values for key in _NEEDED), strict=True)):
+            all_values, inputs, outputs, norm = stored
+            spectrum = Spectrum(all_values, inputs.astype(precision), outputs, float(norm))
+            if spectrum.is_finite:
+                vectors[row], values[row], noise[row] = edit.correct(spectrum, name)
+    chords = np.linalg.norm(vectors - layer[f"{side}_vectors"].values[:, :q], axis=2)
+    by_mode = {"singular_values": values, "noise": noise}
+    by_mode["angle"] = 2 * np.arcsin(np.minimum(chords / 2, 1))
+    result = xr.Dataset(
+        {f"{side}_vectors": (("step", "mode", side), vectors)}
+        | {key: (("step", "mode"), array) for key, array in by_mode.items()},
+        coords={"step": layer.step.values, "mode": np.arange(q)},
+        attrs={"layer": name, "side": side},
+    )
+    return result if has_steps else result.squeeze("step")

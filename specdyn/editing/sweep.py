@@ -1,0 +1,151 @@
+"""What edits do to a classifier's accuracy."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import xarray as xr
+from torch import nn
+
+from specdyn._checks import whole_number
+from specdyn.editing.apply import Layers, applied, editable_layers, plan
+from specdyn.editing.edits import Edit, JamesStein, RandomVectors, RemoveTop
+from specdyn.editing.priors import Prior
+from specdyn.errors import SpecdynError
+from specdyn.evaluation.comparison import best_of, check_level, compared
+from specdyn.evaluation.outcomes import Progress, measure
+from specdyn.spectra.result import Side
+from specdyn.weights.layer import Layer
+from specdyn.weights.writing import sources_of
+
+PUBLISHED_LARGEST_Q = 24
+MAX_VARIANTS = 10_000
+
+
+def sweep_james_stein(
+    model: nn.Module,
+    loader: Iterable[Any],
+    layers: Layers = None,
+    q: int | Iterable[int] | None = None,
+    side: Side = "input",
+    prior: Any = "mean",
+    singular_values: bool = False,
+    *,
+    noise: Any = "default",
+    align: bool = True,
+    controls: bool = False,
+    classes: Any = None,
+    level: float = 0.95,
+    seed: int = 0,
+    progress: Progress = None,
+) -> xr.Dataset:
+    """Accuracy and loss for each q of `JamesStein`, beside the unedited model's.
+
+    Args:
+        layers: names or globs; by default every matrix. With several, q is capped for each.
+        q: by default 0 to 24, or as far as the layers allow.
+        controls: also sweep `RemoveTop` and `RandomVectors`.
+        classes, level, seed, progress: as for `sweep_edits`.
+
+    Returns:
+        What `sweep_edits` does, along `q`, and `applied_q(layer, q)`. With controls, the scores and
+        changes again as `control_*(control, q)`; controls do not compete for `best`.
+    """
+    edit = JamesStein(0, side, prior, singular_values, noise=noise, align=align)
+    found = editable_layers(model, layers)
+    limits = [edit.largest_q(layer.shape) for layer in found]
+    if q is None:
+        q = range(min(PUBLISHED_LARGEST_Q, max(limits)) + 1)
+    asked = _limited("q", [q] if isinstance(q, Integral) else q)
+    qs = sorted({whole_number("q", value, 0) for value in asked})
+
+    edits: list[Edit] = [replace(edit, q=value) for value in qs]
+    if controls:
+        edits += [RemoveTop(value) for value in qs] + [RandomVectors(v, side, seed) for v in qs]
+    labels = qs * (len(edits) // len(qs))
+    swept = _sweep(model, loader, found, edits, "q", labels, classes, level, seed, progress)
+    result, *others = (swept.isel(q=slice(i, i + len(qs))) for i in range(0, len(edits), len(qs)))
+    if controls:
+        names = [name for name, values in result.items() if values.dims == ("q",)]
+        axis = xr.Variable("control", ["removed", "random"])
+        stacked = xr.concat([other[names] for other in others], axis)
+        result = result.assign({f"control_{name}": stacked[name] for name in names})
+    applied_q = [[min(value, limit) for value in qs] for limit in limits]
+    result = result.assign(applied_q=(("layer", "q"), applied_q))
+    return result.assign(best_of(result, seed)).assign_attrs(
+        side=side,
+        prior=prior if isinstance(prior, str) else _prior_name(prior),
+        singular_values=int(singular_values),  # netCDF has no booleans
+        noise=noise,
+        align=int(align),
+    )
+
+
+def sweep_edits(
+    model: nn.Module,
+    loader: Iterable[Any],
+    edits: Mapping[str, Edit],
+    layers: Layers = None,
+    *,
+    classes: Any = None,
+    level: float = 0.95,
+    seed: int = 0,
+    progress: Progress = None,
+) -> xr.Dataset:
+    """Score each named edit and the unedited model, in one pass over the loader.
+
+    Each layer is decomposed once for all edits, and what precedes the first edited layer is
+    computed once a batch. With several layers, q is capped for each.
+
+    Args:
+        classes, progress: as for `evaluate`.
+        level: of the confidence intervals.
+        seed: of the split on which `best_of` chooses.
+
+    Returns:
+        What `evaluate` does, along `edit` and again as `baseline_*`; `top1_change` with its paired
+        interval `top1_change_low` to `top1_change_high`, and the same for `top5` and `loss`; and
+        what `best_of` adds.
+    """
+    if not isinstance(edits, Mapping) or not all(isinstance(key, str) and key for key in edits):
+        raise SpecdynError("edits must map names to edits, as in {'rank 8': Truncate(8)}")
+    labels, found = _limited("edits", edits), editable_layers(model, layers)
+    chosen = list(edits.values())
+    result = _sweep(model, loader, found, chosen, "edit", labels, classes, level, seed, progress)
+    return result.assign(best_of(result, seed))
+
+
+def _sweep(
+    model: nn.Module,
+    loader: Iterable[Any],
+    layers: list[Layer],
+    edits: Sequence[Edit],
+    dim: str,
+    labels: Sequence[Any],
+    classes: Any,
+    level: float,
+    seed: int,
+    progress: Progress,
+) -> xr.Dataset:
+    check_level(level)
+    whole_number("seed", seed, 0)
+    planned = plan(layers, edits, cap=len(layers) > 1)
+    variants = [partial(applied, layers, updates) if any(updates) else None for updates in planned]
+    watched = [tensor for layer in layers for tensor in sources_of(layer)]
+    outcomes = measure(model, loader, variants, watched, classes, progress)
+    result = compared(outcomes, dim, labels, [variant is None for variant in variants], level)
+    return result.assign_coords(layer=[layer.name for layer in layers]).assign_attrs(seed=seed)
+
+
+def _limited(name: str, values: Any) -> list[Any]:
+    found = list(islice(values, MAX_VARIANTS + 1)) if isinstance(values, Iterable) else []
+    if not 0 < len(found) <= MAX_VARIANTS:
+        raise SpecdynError(f"a sweep takes 1 to {MAX_VARIANTS:,} values of {name}")
+    return found
+
+
+def _prior_name(prior: Any) -> str:
+    return type(prior).__name__ if isinstance(prior, Prior) else "given vectors"

@@ -1,0 +1,121 @@
+"""From matrices and edits to updates, and from an update to the edited matrix."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from specdyn._threads import blas_threads
+from specdyn.editing.edits import Edit, JamesStein, Update
+from specdyn.editing.priors import Prior, prior_for
+from specdyn.errors import SpecdynError, about_layer
+from specdyn.spectra.decompose import decompose_all, weight_tensor
+from specdyn.spectra.result import Side, Spectrum
+from specdyn.spectra.source import HeldMatrix, MatrixSource
+
+_BLOCK_ENTRIES = 2**18
+
+
+def james_stein(
+    weight: Any,
+    q: int = 2,
+    side: Side = "input",
+    prior: Any = "mean",
+    singular_values: bool = False,
+    **options: Any,
+) -> Any:
+    """A copy of a weight shaped (out, in, ...), with its q leading singular vectors corrected.
+
+    The arguments, `noise` and `align` included, are those of `JamesStein`. The result has the
+    weight's type, shape, dtype and device.
+
+    >>> weight = torch.randn(6, 4, 3, 3, dtype=torch.bfloat16)
+    >>> corrected = james_stein(weight, q=2)
+    >>> corrected.shape, corrected.dtype
+    (torch.Size([6, 4, 3, 3]), torch.bfloat16)
+    """
+    return edit_weight(weight, JamesStein(q, side, prior, singular_values, **options))
+
+
+def edit_weight(weight: Any, edit: Edit) -> Any:
+    """A copy of a tensor, array or DataArray shaped (out, in, ...), with any edit applied."""
+    tensor = weight_tensor(weight)
+    matrix = tensor.flatten(1)
+    ((update,),) = plan_updates({None: HeldMatrix(matrix)}, [[checked_edit(edit)]])
+    result = (matrix.clone() if update is None else updated(matrix, update)).reshape(tensor.shape)
+    if isinstance(weight, torch.Tensor):
+        return result
+    dtype = np.asarray(weight).dtype
+    array = result.numpy().astype(dtype if dtype.kind == "f" else np.float64, copy=False)
+    return weight.copy(data=array) if isinstance(weight, xr.DataArray) else array
+
+
+def checked_edit(edit: Any) -> Edit:
+    if not isinstance(edit, Edit):
+        raise SpecdynError(f"an edit must be one like specdyn.JamesStein(q=2), not {edit!r}")
+    return edit
+
+
+def plan_updates(
+    sources: Mapping[Any, MatrixSource], variants: Sequence[Sequence[Edit]]
+) -> list[list[Update | None]]:
+    """The update of each named matrix under each variant, which gives an edit for each matrix.
+
+    All variants share one decomposition of each matrix.
+    """
+    edits = dict(zip(sources, zip(*variants, strict=True), strict=True))
+
+    def modes(name: Any, spectrum: Spectrum | None = None) -> int:
+        with about_layer(name):
+            return max(edit.modes(sources[name].shape, spectrum) for edit in edits[name])
+
+    top_k = max(1, *map(modes, sources))
+    all_values = any(edit.needs_all_values() for variant in variants for edit in variant)
+    found = decompose_all(list(sources.values()), top_k, "all" if all_values else "top")
+    spectra = dict(zip(sources, found, strict=True))
+    for name, spectrum in spectra.items():
+        with about_layer(name):
+            if not spectrum.is_finite:
+                raise SpecdynError("the weight holds NaN or infinity")
+        if (needed := modes(name, spectrum)) > top_k:  # a rank that the values decide
+            (spectra[name],) = decompose_all([sources[name]], needed, "all")
+    _prepare_priors(edits)
+
+    def update(name: Any, edit: Edit) -> Update | None:
+        with about_layer(name):
+            return edit.update(spectra[name], name)
+
+    with blas_threads(1):  # thin products; idle threads would spin beside torch's
+        return [list(map(update, sources, variant)) for variant in variants]
+
+
+def _prepare_priors(edits: Mapping[Any, Sequence[Edit]]) -> None:
+    """Tell each prior all that will be asked of it, so that it passes over its data once."""
+    asked: dict[tuple[Prior, Side], dict[str, int]] = {}
+    for name, layer_edits in edits.items():
+        for edit in layer_edits:
+            if isinstance(edit, JamesStein) and edit.q:
+                with about_layer(name):
+                    prior = prior_for(edit.prior, name)
+                if isinstance(prior, Prior):
+                    counts = asked.setdefault((prior, edit.side), {})
+                    counts[name] = max(counts.get(name, 0), edit.q)
+    for (prior, side), counts in asked.items():
+        prior.prepare(list(counts), max(counts.values()), side)
+
+
+def updated(matrix: torch.Tensor, update: Update) -> torch.Tensor:
+    """A new (out, in) matrix, summed in float64, which neither autocast nor TF32 touches."""
+    device = matrix.device if matrix.is_cuda else torch.device("cpu")  # MPS has no float64
+    outputs, inputs = (
+        torch.tensor(factor, dtype=torch.float64, device=device)
+        for factor in (update.outputs.T, update.inputs)
+    )
+    result = matrix.new_empty(matrix.shape)
+    height = max(1, (64 if matrix.is_cuda else 1) * _BLOCK_ENTRIES // matrix.shape[1])
+    for old, factor, new in zip(*(t.split(height) for t in (matrix, outputs, result)), strict=True):
+        block = old.to(device).to(torch.float64, copy=True)
+        new.copy_(block.addmm_(factor, inputs, beta=int(not update.replaces)).to(new.dtype))
+    return result

@@ -1,0 +1,106 @@
+"""Which output of a model each class name means. A missing class never shifts the others."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from specdyn.errors import SpecdynError, listing
+
+IMAGENET_CLASSES = 1000
+
+_WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
+# Of the sorted WordNet ids, joined by spaces.
+_IMAGENET_R_DIGEST = "354baa0a46566aa6"
+
+
+def text_lines(file: Path) -> list[str]:
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise SpecdynError(f"cannot read {file} as UTF-8 text: {error}") from error
+    return [line.strip() for line in lines if line.strip()]
+
+
+def are_imagenet_r(names: Iterable[str]) -> bool:
+    ids = " ".join(sorted(map(_key, names)))
+    return hashlib.sha256(ids.encode()).hexdigest().startswith(_IMAGENET_R_DIGEST)
+
+
+def listed_indices(names: Sequence[str], classes: Sequence[str], outputs: int) -> list[int]:
+    """Look each name up among the classes that the user gave, one for each output."""
+    if len(classes) != outputs:
+        raise SpecdynError(
+            f"{len(classes)} classes are listed, but the model has {outputs} outputs"
+        )
+    known = _positions(classes)
+    if unknown := [name for name in names if _key(name) not in known]:
+        raise SpecdynError(
+            f"these are missing from the classes, or there twice: {listing(unknown)}"
+        )
+    return [known[_key(name)] for name in names]
+
+
+def inferred_indices(
+    names: Sequence[str], outputs: int, own: Sequence[str] | None, in_folders: bool
+) -> list[int]:
+    """Match sorted class names to outputs: by the model's `own` names, by number, or by order."""
+    known = _positions(own if own is not None and len(own) == outputs else ())
+    if all(_key(name) in known for name in names):
+        return [known[_key(name)] for name in names]
+    is_complete = len(names) == outputs
+    if all(name.isdecimal() for name in names):
+        return _numbered(names, outputs, in_folders)
+    if not is_complete and outputs == IMAGENET_CLASSES and all(map(_WORDNET_ID.match, names)):
+        return listed_indices(names, _imagenet_ids(), outputs)
+    if not is_complete:
+        odd = [name for name in names if _key(name) not in known and not _WORDNET_ID.match(name)]
+        raise SpecdynError(
+            f"the data has {len(names)} classes ({listing(odd or names, most=4)}) and the model "
+            f"{outputs} outputs; give the name of each output as `classes`"
+        )
+    moved = [name for index, name in enumerate(names) if known.get(_key(name), index) != index]
+    if moved:
+        raise SpecdynError(
+            f"only some classes have the model's names, and sorting would mislabel "
+            f"{listing(moved, most=3)}; give the name of each output as `classes`"
+        )
+    return list(range(outputs))
+
+
+def _numbered(names: Sequence[str], outputs: int, in_folders: bool) -> list[int]:
+    numbers = list(map(int, names))
+    if in_folders and len(names) == outputs:
+        if numbers == sorted(numbers):
+            return list(range(outputs))
+        if outputs != IMAGENET_CLASSES:  # ImageNet-V2 names its folders by index
+            raise SpecdynError(
+                f"the folders sort as text to {listing(names, most=4)}, so the model may have "
+                "learnt either order; give the name of each output as `classes`"
+            )
+    if max(numbers) >= outputs:
+        raise SpecdynError(f"class {max(numbers)} is not among the model's {outputs} outputs")
+    return numbers
+
+
+def _imagenet_ids() -> list[str]:
+    try:
+        from timm.data import ImageNetInfo
+    except ModuleNotFoundError:
+        raise SpecdynError(
+            "part of ImageNet needs the list of its 1,000 WordNet ids: pip install timm, which "
+            "has it, or give it as `classes`"
+        ) from None
+    return ImageNetInfo().label_names()
+
+
+def _positions(classes: Sequence[str]) -> dict[str, int]:
+    counts = Counter(keys := [_key(str(name)) for name in classes])
+    return {key: index for index, key in enumerate(keys) if counts[key] == 1}
+
+
+def _key(name: str) -> str:
+    """Without what differs between a list and a folder: "n01440764 tench", "Pickup_truck"."""
+    name = name.strip('"').casefold()
+    return match[0] if (match := _WORDNET_ID.match(name)) else name.replace("_", " ")

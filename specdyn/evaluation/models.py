@@ -1,0 +1,196 @@
+"""Classifiers by name, each with its own preprocessing."""
+
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from specdyn.errors import SpecdynError
+from specdyn.recording.run import Run, open_run
+from specdyn.weights.checkpoints import load_weights
+from specdyn.weights.wrappers import is_a
+
+Preprocess = Callable[[Image.Image], torch.Tensor]
+CheckpointSource = str | os.PathLike[str] | Run | None
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A model with what it takes to show it images.
+
+    Attributes:
+        preprocess: from an RGB image to one example's tensor.
+        classes: the name of each output, where the model gives them.
+    """
+
+    model: nn.Module
+    preprocess: Preprocess
+    classes: Sequence[str] | None = None
+
+
+def load_classifier(
+    name: str,
+    checkpoint: CheckpointSource = None,
+    step: int | None = None,
+    *,
+    preprocess: Preprocess | str | None = None,
+    device: str | torch.device = "cpu",
+) -> Classifier:
+    """A model in eval mode, with its preprocessing.
+
+    Args:
+        name: `torchvision:resnet18`, `timm:resnet18.a1_in1k`, `hf:microsoft/resnet-50` or
+            `package.module:factory`. The first three prefixes may be left out. A factory takes no
+            arguments, and returns a module or (module, preprocess).
+        checkpoint: weights to load: a safetensors or `torch.save` file, or a recorded run.
+        step: of that run; by default its newest weights.
+        preprocess: a function or its `package.module:name`, in place of the model's own.
+        device: such as "cuda"; "auto" takes CUDA where there is one.
+    """
+    device = _device(device)
+    library, target = _split(name)
+    with torch.random.fork_rng(devices=[]):  # initialising weights draws from the generator
+        try:
+            classifier = _LOADERS[library](target, checkpoint is None)
+        except SpecdynError:
+            raise
+        except Exception as error:  # each library, and each factory, has errors of its own
+            cause = str(error).strip().partition("\n")[0]
+            raise SpecdynError(f"cannot load {name}: {type(error).__name__}: {cause}") from error
+    load_checkpoint(classifier.model, checkpoint, step)
+    classifier.model.to(device).eval()
+    if preprocess is not None:
+        chosen = _imported(preprocess) if isinstance(preprocess, str) else preprocess
+        classifier = replace(classifier, preprocess=chosen)
+    return classifier
+
+
+def load_checkpoint(model: nn.Module, checkpoint: CheckpointSource, step: int | None) -> None:
+    if checkpoint is not None and not isinstance(checkpoint, Run):
+        path = Path(checkpoint).expanduser()
+        checkpoint = open_run(path) if path.is_dir() else path
+    if isinstance(checkpoint, Run):
+        checkpoint.load_weights(model, step)
+    elif step is not None:
+        raise SpecdynError("a step needs a recorded run as the checkpoint")
+    elif checkpoint is not None:
+        load_weights(model, checkpoint)
+
+
+def as_classifier(model: Classifier | nn.Module) -> Classifier:
+    """With the preprocessing that a timm or Hugging Face model names, or else pixels in [0, 1]."""
+    if isinstance(model, Classifier):
+        return model
+    if not isinstance(model, nn.Module):
+        raise SpecdynError(f"expected a model or a Classifier, not {type(model).__name__}")
+    if hasattr(model, "pretrained_cfg"):
+        data = _library("timm.data")
+        transform = data.create_transform(**data.resolve_model_data_config(model))
+        return Classifier(model, transform, getattr(model, "pretrained_cfg").get("label_names"))  # noqa: B009
+    if is_a(model, "PreTrainedModel") and (source := getattr(model, "name_or_path", "")):
+        auto, config = _library("transformers").AutoImageProcessor, getattr(model, "config")  # noqa: B009
+        try:
+            processor = auto.from_pretrained(source, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise SpecdynError(f"{source} has no image processor that can be loaded") from error
+        names = [config.id2label[index] for index in sorted(config.id2label)]
+        return Classifier(model, partial(_pixel_values, processor), names)
+    return Classifier(model, _library("torchvision.transforms").ToTensor())
+
+
+def _split(name: str) -> tuple[str, str]:
+    if not isinstance(name, str):
+        raise SpecdynError(f"a model's name must be text, not {type(name).__name__}")
+    library, colon, target = name.partition(":")
+    if colon and library in _LOADERS:
+        return library, target
+    if name.startswith(("timm/", "hf-hub:", "hf_hub:")):
+        return "timm", name
+    if Path(name, "config.json").expanduser().is_file() or "/" in name:
+        return "hf", name
+    if colon:
+        return "factory", name
+    architecture, _, tag = name.partition(".")
+    models = _library("torchvision.models")
+    is_torchvision = architecture in models.list_models(models) and tag == tag.upper()
+    return "torchvision" if is_torchvision else "timm", name
+
+
+def _torchvision(name: str, pretrained: bool) -> Classifier:
+    models = _library("torchvision.models")
+    architecture, _, tag = name.partition(".")
+    weights = models.get_model_weights(architecture)[tag or "DEFAULT"]
+    # Named weights also set up the architecture, as Inception's do its input.
+    model = models.get_model(architecture, weights=weights if pretrained or tag else None)
+    return Classifier(_channels_last(model), weights.transforms(), weights.meta.get("categories"))
+
+
+def _timm(name: str, pretrained: bool) -> Classifier:
+    model = _library("timm").create_model(name.removeprefix("timm/"), pretrained=pretrained)
+    return as_classifier(_channels_last(model))
+
+
+def _hugging_face(name: str, pretrained: bool) -> Classifier:
+    auto = _library("transformers").AutoModelForImageClassification
+    source = os.path.expanduser(name)  # noqa: PTH111  (a hub name is no path)
+    model, report = auto.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
+    if pretrained and (missing := sorted(report["missing_keys"])):
+        raise SpecdynError(f"{name} is no trained classifier: it has no weights for {missing[0]}")
+    return as_classifier(model)
+
+
+def _factory(name: str, pretrained: bool) -> Classifier:
+    made = _imported(name)()
+    if isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module):
+        return Classifier(*made)
+    return as_classifier(made)
+
+
+_LOADERS = {"torchvision": _torchvision, "timm": _timm, "hf": _hugging_face, "factory": _factory}
+
+
+def _channels_last(model: Any) -> nn.Module:
+    """These libraries' models all take the layout, in which convolutions run faster."""
+    return model.to(memory_format=torch.channels_last)
+
+
+def _pixel_values(processor: Any, image: Image.Image) -> torch.Tensor:
+    return processor(image, return_tensors="pt")["pixel_values"][0]
+
+
+def _imported(name: str) -> Any:
+    """`package.module:name`, looked for in the working directory too, as `python -m` would."""
+    sys.path.append(folder := str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SpecdynError(f"cannot import {name}: {error}") from error
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(folder)]
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        package = name.partition(".")[0]
+        raise SpecdynError(f"this model needs {package}: pip install {package}") from error
+
+
+def _device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise SpecdynError(f"cannot use the device {str(device)!r}: {cause}") from error

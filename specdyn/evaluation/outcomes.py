@@ -1,0 +1,170 @@
+"""What a model and its variants make of each example, in one pass over the data."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from specdyn._checks import real_array
+from specdyn.errors import SpecdynError
+from specdyn.evaluation.passes import batches, call, copied, evaluating, logits_of
+from specdyn.evaluation.replay import Replayer, Tape
+
+Progress = Callable[[float], object] | None
+# Enters a changed state of the model. None stands for the model as it is.
+Variant = Callable[[], AbstractContextManager[Any]] | None
+
+# Entering a variant has a cost, so each sees several batches in a row: this much, at the least.
+_BLOCK_BYTES = 2**25
+_BLOCK_EXAMPLES = 1024
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """The last axis runs over the examples. With variants, row 0 is the unchanged model.
+
+    Attributes:
+        rank: of the true class among the scores, so 0 is right.
+    """
+
+    label: np.ndarray
+    prediction: np.ndarray
+    rank: np.ndarray
+    loss: np.ndarray
+
+
+def measure(
+    model: nn.Module,
+    loader: Iterable[Any],
+    variants: Sequence[Variant] = (),
+    watched: Sequence[torch.Tensor] = (),
+    classes: Any = None,
+    progress: Progress = None,
+) -> Outcomes:
+    """Score the model and each variant, reading the loader once.
+
+    Args:
+        watched: the tensors that variants change. What precedes their first use is computed once.
+        classes: the only outputs that compete; by default those the data set names, or all.
+        progress: called with the number of examples just finished, in fractions for variants.
+    """
+    live = {row: variant for row, variant in enumerate(variants, 1) if variant is not None}
+    sheet = _Sheet(1 + len(variants), _scored_classes(loader) if classes is None else classes)
+
+    def score(row: int, logits: torch.Tensor, start: int) -> None:
+        sheet.score(row, logits, start)
+        if progress:
+            progress(len(logits) / (1 + len(live)))
+
+    with evaluating(model):
+        if not live:
+            for inputs, labels in batches(model, loader):
+                logits = logits_of(call(model, copied(inputs)))
+                score(0, logits, sheet.add(labels, logits))
+            return sheet.outcomes(unchanged=range(1, 1 + len(variants)))
+
+        replayer = Replayer(model, watched)
+
+        def recorded() -> Iterator[tuple[int, Tape]]:
+            for inputs, labels in batches(model, loader):
+                tape = replayer.record(inputs)
+                score(0, tape.logits, start := sheet.add(labels, tape.logits))
+                yield start, tape
+
+        with replayer.attached():
+            budget = max(_BLOCK_BYTES, 4 * sum(tensor.nbytes for tensor in watched))
+            for block in _blocks(recorded(), budget):
+                replayer.verify(list(block.values()))
+                for row, variant in live.items():
+                    with variant():
+                        for start, tape in block.items():
+                            score(row, replayer.logits(tape), start)
+    return sheet.outcomes(unchanged=set(range(1, 1 + len(variants))) - set(live))
+
+
+def _blocks(tapes: Iterator[tuple[int, Tape]], budget: int) -> Iterator[dict[int, Tape]]:
+    """Runs of tapes, by their first example. Each is emptied before the next is recorded."""
+    block: dict[int, Tape] = {}
+    size = examples = 0
+    for start, tape in tapes:
+        block[start] = tape
+        size, examples = size + tape.nbytes, examples + len(tape.logits)
+        if size >= budget or examples >= _BLOCK_EXAMPLES:
+            yield block
+            block.clear()
+            size = examples = 0
+    if block:
+        yield block
+
+
+def _scored_classes(loader: Any) -> Any:
+    data = getattr(loader, "dataset", None)
+    while isinstance(data, torch.utils.data.Subset):
+        data = data.dataset
+    return getattr(data, "scored_classes", None)
+
+
+class _Sheet:
+    """Outcomes so far, in arrays that grow by doubling."""
+
+    def __init__(self, rows: int, classes: Any) -> None:
+        self._classes = None if classes is None else np.unique(_indices("classes", classes))
+        self._count = 0
+        self._label = np.empty(0, np.int64)
+        self._columns = [np.empty((rows, 0), dtype) for dtype in (np.int32, np.int32, np.float32)]
+
+    def add(self, labels: Any, logits: torch.Tensor) -> int:
+        """Check a batch's labels and make room for it. Returns its first example's number."""
+        labels, (size, outputs) = _indices("labels", labels), logits.shape
+        if len(labels) != size:
+            raise SpecdynError(f"a batch has {len(labels)} labels for {size} rows of logits")
+        named = labels if self._classes is None else np.append(labels, self._classes)
+        if len(outside := named[(named < 0) | (named >= outputs)]):
+            raise SpecdynError(f"class {outside[0]} is not among the model's {outputs} outputs")
+        if self._classes is not None and len(unscored := np.setdiff1d(labels, self._classes)):
+            raise SpecdynError(f"label {unscored[0]} is not among the classes being scored")
+        start, self._count = self._count, self._count + size
+        if self._count > len(self._label):
+            self._label = np.pad(self._label, (0, self._count))
+            self._columns = [np.pad(part, ((0, 0), (0, self._count))) for part in self._columns]
+        self._label[start : self._count] = labels
+        return start
+
+    def score(self, row: int, logits: torch.Tensor, start: int) -> None:
+        batch = slice(start, start + len(logits))
+        scores, labels = logits.cpu().double().numpy(), self._label[batch]
+        if self._classes is not None:
+            scores, labels = scores[:, self._classes], np.searchsorted(self._classes, labels)
+        true = np.take_along_axis(scores, labels[:, None], axis=1)
+        # Ties go to the lower index, as in argmax.
+        is_earlier = np.arange(scores.shape[1]) < labels[:, None]
+        rank = np.count_nonzero((scores > true) | (scores == true) & is_earlier, axis=1)
+        best, peak = scores.argmax(axis=1), scores.max(axis=1, keepdims=True)
+        with np.errstate(invalid="ignore", over="ignore"):
+            loss = np.log(np.exp(scores - peak).sum(axis=1)) + (peak - true)[:, 0]
+            loss = loss.astype(np.float32)
+        prediction = best if self._classes is None else self._classes[best]
+        is_nan = np.isnan(peak[:, 0])  # no prediction at all, so wrong even among the top five
+        prediction[is_nan], rank[is_nan] = -1, np.iinfo(np.int32).max
+        for column, values in zip(self._columns, (prediction, rank, loss), strict=True):
+            column[row, batch] = values
+
+    def outcomes(self, unchanged: Iterable[int]) -> Outcomes:
+        if not self._count:
+            raise SpecdynError("the loader gave no examples")
+        columns = [column[:, : self._count].copy() for column in self._columns]
+        for column in columns:
+            column[list(unchanged)] = column[0]
+        return Outcomes(self._label[: self._count].copy(), *columns)
+
+
+def _indices(name: str, values: Any) -> np.ndarray:
+    array = real_array(name, values)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    if array.ndim != 1 or not np.isfinite(array).all() or (array != array.astype(np.int64)).any():
+        raise SpecdynError(f"{name} must be class indices, not {array.dtype} shaped {array.shape}")
+    return array.astype(np.int64)

@@ -1,0 +1,85 @@
+"""Feed a loader's batches to a model, and leave the model as it was."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from specdyn.errors import SpecdynError
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Every module's mode and the global generator are put back."""
+    if not isinstance(model, nn.Module):
+        raise SpecdynError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    modes = {module: module.training for module in model.modules()}
+    gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
+    # Tensors made in inference mode would not count the changes made to them.
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=list(gpus)):
+        try:
+            model.eval()
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+def batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each batch's inputs, on the model's device and in its precision, and its labels."""
+    if not isinstance(loader, Iterable) or isinstance(loader, str | bytes):
+        raise SpecdynError("loader must yield (inputs, labels); load_images makes one of a folder")
+    is_empty = True
+    for batch in loader:
+        if isinstance(batch, Mapping) and "labels" in batch:  # as Hugging Face collates them
+            inputs, labels = {k: v for k, v in batch.items() if k != "labels"}, batch["labels"]
+        elif isinstance(batch, list | tuple) and len(batch) >= 2:
+            inputs, labels = batch[:2]
+        else:
+            raise SpecdynError(
+                f"the loader must yield (inputs, labels), not {type(batch).__name__}"
+            )
+        is_empty = False
+        yield placed(model, inputs), labels
+    if is_empty:
+        raise SpecdynError("the loader gave no batches")
+
+
+def placed(model: nn.Module, inputs: Any) -> Any:
+    first = next((tensor for tensor in model.parameters() if tensor.is_floating_point()), None)
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        if first is None:
+            return tensor
+        return tensor.to(first.device, first.dtype if tensor.is_floating_point() else None)
+
+    return tree_map_only(
+        torch.Tensor, place, dict(inputs) if isinstance(inputs, Mapping) else inputs
+    )
+
+
+def copied(inputs: Any) -> Any:
+    """Inputs that a model may change in place."""
+    return tree_map_only(torch.Tensor, torch.clone, inputs)
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, list | tuple) else model(inputs)
+
+
+def logits_of(output: Any) -> torch.Tensor:
+    """The (batch, classes) scores in a tensor, a tuple or a Hugging Face output."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output)
+    elif isinstance(output, list | tuple) and output:
+        output = output[0]
+    output = getattr(output, "logits", output)
+    if not isinstance(output, torch.Tensor) or output.ndim != 2 or output.shape[1] < 2:
+        found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
+        raise SpecdynError(f"the model must return (batch, classes) logits, not {found}")
+    return output

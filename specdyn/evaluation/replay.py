@@ -1,0 +1,272 @@
+"""Run a model again without recomputing what comes before some of its tensors are first used.
+
+The first pass writes a tape of each module call and torch operation up to that use, the *cut*.
+Later passes run the model's own Python again, but get those calls' results from the tape. Nothing
+is traced, so any control flow works.
+
+The tape holds tensors weakly until the cut. Those still alive there are all that the rest of the
+pass can read; the others are kept as placeholders with no memory.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+
+from specdyn.evaluation.passes import call, copied, logits_of
+from specdyn.spectra.source import storage_obstacle
+from specdyn.weights.wrappers import stateless_wrapper_child, unwrapped
+
+# These tell a tensor's layout, or view it, without reading its entries.
+_BLIND = {"__get__", "size", "dim", "numel", "is_floating_point"}
+
+
+class Replayer:
+    """Passes over one model, of which only the `watched` tensors change in between."""
+
+    def __init__(self, model: nn.Module, watched: Iterable[torch.Tensor]) -> None:
+        self._model = unwrapped(model)
+        self._watched = _Memory(watched)
+        self._tape: Tape | None = None
+        modules = list(self._model.modules())
+        # Compilers and replicas would take the tape for part of the model.
+        self._can_tape = not any(
+            stateless_wrapper_child(module) in ("_orig_mod", "module")
+            or getattr(module, "_compiled_call_impl", None)
+            for module in modules
+        )
+        self._readers = set(filter(self._holds_watched, modules))
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Route every module call through the tape, hooks included. Passes need this block."""
+        modules = list(self._model.modules()) if self._can_tape else []
+        try:
+            for module in modules:
+                vars(module)["_call_impl"] = partial(self._call_module, module, module._call_impl)
+            yield
+        finally:
+            for module in modules:
+                vars(module).pop("_call_impl", None)
+
+    def record(self, inputs: Any) -> "Tape":
+        """The first pass over a batch."""
+        tape = Tape(inputs, self._watched)
+        if self._can_tape:
+            output = self._run(tape)
+            tape.cut()
+        else:
+            output = call(self._model, copied(inputs))
+        tape.logits = logits_of(output).clone()
+        return tape
+
+    def verify(self, tapes: list["Tape"]) -> None:
+        """Before anything changes, drop the tapes unless they reproduce their first passes.
+
+        They do not if a skipped module leaves something aside for the rest of the pass to read.
+        """
+
+        def reproduces(tape: Tape) -> bool:
+            logits = self._replay(tape)
+            if logits is None or logits.shape != tape.logits.shape:
+                return False
+            return torch.allclose(logits, tape.logits, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+        if not all(reproduces(tape) for tape in tapes if tape.skips_anything):
+            for tape in tapes:
+                tape.discard()
+
+    def logits(self, tape: "Tape") -> torch.Tensor:
+        """The logits that the model now gives for a recorded batch."""
+        logits = self._replay(tape) if tape.is_usable else None
+        return logits_of(call(self._model, copied(tape.inputs))) if logits is None else logits
+
+    def _replay(self, tape: "Tape") -> torch.Tensor | None:
+        try:
+            tape.rewind()
+            return logits_of(self._run(tape))
+        except Exception:  # if the fault is the model's own, the whole pass raises it again
+            return None
+
+    def _run(self, tape: "Tape") -> Any:
+        self._tape = tape
+        try:
+            with tape:
+                return call(self._model, tape.working_inputs)
+        finally:
+            self._tape = None
+
+    def _call_module(
+        self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._tape is None:
+            return run(*args, **kwargs)
+        return self._tape.step(module, partial(run, *args, **kwargs), module in self._readers)
+
+    def _holds_watched(self, module: nn.Module) -> bool:
+        """Such a module may read the tensor in ways that the tape cannot see."""
+        is_opaque = isinstance(module, torch.jit.ScriptModule)
+        tensors = [*module.parameters(recurse=is_opaque), *module.buffers(recurse=is_opaque)]
+        return any(map(self._watched.overlaps, tensors))
+
+
+@dataclass
+class _Event:
+    """A call before the cut. One without a `structure` had not returned by then, and runs again."""
+
+    key: object
+    leaves: list[Any]
+    structure: TreeSpec | None = None
+
+
+class _Weak:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.reference = weakref.ref(tensor)
+        self._form = tensor.shape, tensor.dtype, tensor.device
+
+    def resolve(self) -> torch.Tensor:
+        if (tensor := self.reference()) is not None:
+            return tensor
+        shape, dtype, device = self._form
+        return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+class Tape(TorchFunctionMode):
+    """One batch's first pass.
+
+    Attributes:
+        is_usable: whether later passes may start from it.
+    """
+
+    logits: torch.Tensor
+
+    def __init__(self, inputs: Any, watched: "_Memory") -> None:
+        super().__init__()
+        self.inputs, self.working_inputs = inputs, copied(inputs)
+        self.is_usable = False
+        self._watched = watched
+        self._events: list[_Event] = []
+        self._position = 0
+        self._is_recording, self._is_busy = True, False
+        self._made = list(map(_Weak, filter(_is_plain, tree_leaves(self.working_inputs))))
+        self._saved: list[list[Any]] = []  # each live tensor, its value at the cut, its version
+
+    @property
+    def skips_anything(self) -> bool:
+        return any(event.structure is not None for event in self._events)
+
+    @property
+    def nbytes(self) -> int:
+        inputs = sum(leaf.nbytes for leaf in filter(_is_plain, tree_leaves(self.inputs)))
+        return inputs + sum(2 * saved.nbytes for _, saved, _ in self._saved)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(func, *args, **(kwargs or {}))
+        if self._is_busy or not (self._is_recording or self._position < len(self._events)):
+            return run()
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if not tensors and func.__name__.startswith("_set"):  # a switch, such as of grad mode
+            return run()
+        reads = self._is_recording and func.__name__ not in _BLIND
+        return self.step(func, run, reads and any(map(self._watched.overlaps, tensors)))
+
+    def step(self, key: object, run: Callable[[], Any], reads_watched: bool) -> Any:
+        if self._is_recording:
+            if not reads_watched:
+                return self._write(key, run)
+            self.cut()
+        elif self._position < len(self._events):
+            event = self._events[self._position]
+            self._position += 1
+            if event.key != key:
+                raise LookupError("this pass does not repeat the first")
+            if event.structure is not None:
+                return tree_unflatten(event.leaves, event.structure)
+        return run()
+
+    def cut(self) -> None:
+        """End the recording, and save the tensors that the rest of the pass can still reach."""
+        if not self._is_recording:
+            return
+        with self._unseen():
+            alive = {id(t): t for weak in self._made if (t := weak.reference()) is not None}
+            for tensor in alive.values():
+                if not self._watched.overlaps(tensor) and not isinstance(tensor, nn.Parameter):
+                    self._saved.append([tensor, tensor.clone(), _version(tensor)])
+            for event in self._events:
+                event.leaves = [x.resolve() if isinstance(x, _Weak) else x for x in event.leaves]
+        self._made, self._position = [], len(self._events)
+        self._is_recording, self.is_usable = False, True
+
+    def rewind(self) -> None:
+        """Undo what the last pass did in place after the cut."""
+        self._position = 0
+        for entry in self._saved:
+            tensor, saved, version = entry
+            if version is None or version != tensor._version:
+                with torch.inference_mode():
+                    tensor.copy_(saved)
+                entry[2] = _version(tensor)
+
+    def discard(self) -> None:
+        self._events, self._saved, self.is_usable = [], [], False
+
+    def _write(self, key: object, run: Callable[[], Any]) -> Any:
+        start = len(self._events)
+        self._events.append(_Event(key, []))
+        result = run()
+        if self._is_recording:  # it returned before the cut, so the calls inside it are moot
+            with self._unseen():
+                leaves, structure = tree_flatten(result)
+                leaves = [_Weak(leaf) if _is_plain(leaf) else leaf for leaf in leaves]
+            self._made += [leaf for leaf in leaves if isinstance(leaf, _Weak)]
+            self._events[start:] = [_Event(key, leaves, structure)]
+        return result
+
+    @contextmanager
+    def _unseen(self) -> Iterator[None]:
+        """Keep the tape's own operations off it."""
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
+
+
+class _Memory:
+    """The bytes of some tensors, to recognise them under any tie or view."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._spans: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for tensor in filter(_is_plain, tensors):
+            self._spans[tensor.untyped_storage().data_ptr()].append(_span(tensor))
+
+    def overlaps(self, tensor: torch.Tensor) -> bool:
+        if not _is_plain(tensor) or (key := tensor.untyped_storage().data_ptr()) not in self._spans:
+            return False
+        start, stop = _span(tensor)
+        return any(start < last and first < stop for first, last in self._spans[key])
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    entries = 1 + sum((size - 1) * stride for size, stride in steps)
+    return tensor.data_ptr(), tensor.data_ptr() + entries * tensor.element_size()
+
+
+def _is_plain(leaf: Any) -> bool:
+    if not isinstance(leaf, torch.Tensor) or leaf.is_nested:
+        return False
+    return not storage_obstacle(leaf) and torch._C._has_storage(leaf)
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version

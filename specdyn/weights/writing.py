@@ -1,0 +1,66 @@
+"""Put another matrix in a layer's place for a while."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from specdyn.weights import effective
+from specdyn.weights.layer import Layer, as_matrix, from_matrix
+
+
+def is_computed(layer: Layer) -> bool:
+    """Whether the weight is derived from other tensors, and so cannot be overwritten."""
+    return effective.stored_tensor(effective.base_layer(layer.module()), layer.attribute) is None
+
+
+def sources_of(layer: Layer) -> list[torch.Tensor]:
+    """The tensors that a forward pass reads to get the layer's weight."""
+    module = effective.base_layer(layer.module())
+    stored = effective.stored_tensor(module, layer.attribute)
+    return [*module.parameters(), *module.buffers()] if stored is None else [stored]
+
+
+@contextmanager
+def replaced(layer: Layer, matrix: torch.Tensor) -> Iterator[None]:
+    """Within the block, the model computes with `matrix`, and `layer.read()` gives it."""
+    module = effective.base_layer(layer.module())
+    current = effective.effective_tensor(module, layer.attribute)
+    assert current is not None
+    if module is not layer.module():  # LoRA stays live, so the base takes the change
+        matrix = matrix - (layer.read() - as_matrix(current, layer.orientation, module))
+    tensor = from_matrix(matrix, layer.orientation, module, layer.weight_shape).to(current.dtype)
+    with ExitStack() as undo:
+        # An enclosing autocast block would go on using its casts of the other weights.
+        torch.clear_autocast_cache()
+        undo.callback(torch.clear_autocast_cache)
+        if is_computed(layer):
+            _override(module, layer.attribute, tensor, undo)
+        else:
+            # In place, so that every tie and view of the weight follows.
+            undo.callback(_overwrite, current, current.clone())
+            _overwrite(current, tensor)
+        del matrix, tensor  # a suspended generator would keep them
+        yield
+
+
+@torch.inference_mode()  # the only mode that may write to both normal and inference tensors
+def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    tensor.copy_(values)
+
+
+def _override(module: nn.Module, name: str, tensor: torch.Tensor, undo: ExitStack) -> None:
+    """Add a last stage to the weight's computation, which returns `tensor`."""
+    override = effective.Override(name, tensor)
+    if parametrize.is_parametrized(module, name):
+        stages = module.get_submodule(f"parametrizations.{name}")
+    else:
+        stages = module
+        undo.callback(setattr, module, name, getattr(module, name))
+        undo.enter_context(module.register_forward_pre_hook(override.hook))
+        setattr(module, name, tensor)
+    label = str(len(stages._modules))
+    undo.callback(stages._modules.pop, label, None)
+    stages.add_module(label, override)
