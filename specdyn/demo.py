@@ -1,4 +1,4 @@
-"""Train a small MLP on scikit-learn's digits, record it, and draw what happened."""
+"""Train a small MLP on scikit-learn's digits, record it, correct it, and draw what happened."""
 
 import os
 from collections import OrderedDict
@@ -14,6 +14,7 @@ from torch import nn
 
 from specdyn import plots
 from specdyn._checks import whole_number
+from specdyn.editing.sweep import sweep_james_stein
 from specdyn.errors import StoreError
 from specdyn.recording.recorder import Recorder
 from specdyn.recording.run import Run, open_run
@@ -23,6 +24,7 @@ from specdyn.trajectories.labelled import fit_sphere, random_walk_baseline, traj
 EPOCHS = 60
 _BATCH = 64
 _TEST_IMAGES = 360
+_QS = (0, 1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class DemoResult:
     spheres: list[xr.Dataset]
     bias: xr.Dataset
     figures: list[Path]
+    james_stein: xr.Dataset
 
 
 def digits_mlp() -> nn.Module:
@@ -54,7 +57,7 @@ def run_demo(
         raise StoreError(f"{folder / 'run'} already exists; remove it or choose another folder")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(whole_number("seed", seed, 0))
-        _train(folder / "run", progress)
+        model, test_batch = _train(folder / "run", progress)
     run = open_run(folder / "run")
 
     layer, path = run["fc1"], run.trajectory("fc1")
@@ -63,12 +66,17 @@ def run_demo(
         baseline = random_walk_baseline(path, dim, seed=seed)
         figures[name] = plots.sphere_figure(fit_sphere(path, dim), baseline)
     figures["bias"] = plots.bias_figure(trajectory_pca(layer.bias))
+    sweep = sweep_james_stein(model, [test_batch], q=_QS, controls=True, seed=seed)
+    figures["james_stein"] = plots.james_stein_figure(sweep)
     files = [plots.save(figure, folder / f"{name}.png") for name, figure in figures.items()]
     spheres = [sphere_table(run, dim=dim, seed=seed) for dim in (2, 1)]
-    return DemoResult(run, spheres, bias_table(run), files)
+    return DemoResult(run, spheres, bias_table(run), files, sweep)
 
 
-def _train(path: Path, progress: Callable[[int], object] | None) -> None:
+def _train(
+    path: Path, progress: Callable[[int], object] | None
+) -> tuple[nn.Module, tuple[torch.Tensor, torch.Tensor]]:
+    """The trained model, and the test images with their labels."""
     pixels, classes = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(classes).long()
     test, train = torch.randperm(len(images)).tensor_split([_TEST_IMAGES])
@@ -94,3 +102,4 @@ def _train(path: Path, progress: Callable[[int], object] | None) -> None:
             recorder.snapshot(epoch * batches, metrics())
             if progress:
                 progress(1)
+    return model, (images[test], labels[test])

@@ -5,6 +5,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -46,6 +47,27 @@ def assert_same_state(one, other):
     )
     assert one.keys() == other.keys()
     assert all(torch.equal(one[key], other[key]) for key in one)
+
+
+def write_images(root, classes, each=2, size=(4, 4)):
+    """Class folders of random images."""
+    rng = np.random.default_rng(0)
+    for name in classes:
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for number in range(each):
+            pixels = rng.integers(0, 256, (*size, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(root / name / f"{number}.png")
+    return root
+
+
+def image_model(outputs=3):
+    """For 4×4 images."""
+    parts = OrderedDict(flat=nn.Flatten(), fc1=nn.Linear(48, 12), act=nn.Tanh())
+    return nn.Sequential(OrderedDict(parts, fc2=nn.Linear(12, outputs)))
+
+
+def state_of(model):
+    return {key: tensor.clone() for key, tensor in model.state_dict().items()}
 
 
 def files_of(folder):

@@ -27,6 +27,8 @@ def test_analysing_a_run_does_not_load_torch(recorded):
 import sys, specdyn
 path = specdyn.open_run({str(recorded.path)!r}).trajectory("fc1")
 specdyn.plots.sphere_figure(specdyn.fit_sphere(path), specdyn.random_walk_baseline(path))
+run = specdyn.open_run({str(recorded.path)!r})
+specdyn.james_stein_vectors(run["fc1"], prior=specdyn.priors.FrechetMean(run))
 assert "torch" not in sys.modules
 """)
 

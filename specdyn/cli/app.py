@@ -1,46 +1,32 @@
 """The commands. Each parses, calls the library and prints."""
 
 import sys
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import specdyn
 from specdyn.cli import views
-from specdyn.cli.output import Record, print_json, progress_bar, say
+from specdyn.cli.james_stein import js
+from specdyn.cli.options import Json, Layers, Plot, RunPath, Seed, Side, Start, Stop
+from specdyn.cli.output import emit, progress_bar, say
 from specdyn.errors import SpecdynError, listing
 
 app = typer.Typer(
-    help=specdyn.__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    help=specdyn.__doc__,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its boxes cut long option names short
 )
 
 
 class Kind(StrEnum):
     great = "great"
     small = "small"
-
-
-class Side(StrEnum):
-    input = "input"
-    output = "output"
-
-
-RunPath = Annotated[Path, Argument(metavar="RUN", help="A recorded run.", show_default=False)]
-Layers = Annotated[
-    list[str] | None,
-    Option("--layer", "-l", help="A name or glob; may be repeated.", show_default="all"),
-]
-Plot = Annotated[
-    Path | None, Option("--plot", help="Draw one layer into this PNG, PDF or SVG file.")
-]
-Start = Annotated[int | None, Option(help="The first step to use.")]
-Stop = Annotated[int | None, Option(help="The last step to use.")]
-Seed = Annotated[int, Option(help="The random seed.")]
-Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
 
 def main() -> None:
@@ -60,19 +46,19 @@ def demo(
     seed: Seed = 0,
     json: Json = False,
 ) -> None:
-    """Train a small MLP on digits, record it, fit spheres and draw figures."""
+    """Train a small MLP on digits, record it, fit spheres, correct it and draw figures."""
     from specdyn.demo import EPOCHS, run_demo
 
     with progress_bar("Training", EPOCHS) as advance:
         result = run_demo(out, seed, advance)
-    _emit(views.demo_document(result), views.show_demo, json)
+    emit(views.demo_document(result), views.show_demo, json)
 
 
 @app.command()
 def info(path: RunPath, json: Json = False) -> None:
     """Show a run's steps, metrics, layers and skipped matrices."""
     run = specdyn.open_run(path)
-    _emit(views.info_document(run, specdyn.layer_table(run)), views.show_info, json)
+    emit(views.info_document(run, specdyn.layer_table(run)), views.show_info, json)
 
 
 @app.command()
@@ -94,7 +80,7 @@ def spectrum(
         layer = run.read(_only(names), variables)
         specdyn.plots.save(specdyn.plots.spectrum_figure(layer, step), plot)
     document = views.spectrum_document([run.read(n, variables, step) for n in names])
-    _emit(document, lambda spectra: views.show_spectrum(spectra, top), json)
+    emit(document, lambda spectra: views.show_spectrum(spectra, top), json)
 
 
 @app.command()
@@ -127,7 +113,7 @@ def sphere(
             baseline = specdyn.random_walk_baseline(trajectory, **shape, **null)
             specdyn.plots.save(specdyn.plots.sphere_figure(fit, baseline), plot)
         table = specdyn.sphere_table(run, names, **shape, **vector, **null)
-    _emit(views.table_document(table), views.show_spheres, json)
+    emit(views.table_document(table), views.show_spheres, json)
     if not json:
         views.explain_spheres()
 
@@ -148,14 +134,13 @@ def bias(
         biases = run.read(_only(table.layer.values.tolist()), ("bias",)).bias
         pca = specdyn.trajectory_pca(biases.sel(step=slice(start, stop)))
         specdyn.plots.save(specdyn.plots.bias_figure(pca), plot)
-    _emit(views.table_document(table), views.show_bias, json)
+    emit(views.table_document(table), views.show_bias, json)
+
+
+app.command()(js)
 
 
 def _only(names: list[str]) -> str:
     if len(names) > 1:
         raise SpecdynError(f"--plot draws one layer; choose with --layer from {listing(names)}")
     return names[0]
-
-
-def _emit(document: Record, show: Callable[[Record], None], as_json: bool) -> None:
-    (print_json if as_json else show)(document)

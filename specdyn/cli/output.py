@@ -39,12 +39,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     Console(width=_UNLIMITED_WIDTH).print(table)
 
 
-def print_json(document: Record) -> None:
-    print(json.dumps(_strict(document), indent=2))
+def emit(document: Record, show: Callable[[Record], None], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(_strict(document), indent=2))
+    else:
+        show(document)
 
 
 @contextmanager
-def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(description: str, total: int) -> Iterator[Callable[[float], None]]:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(description, total=total)

@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from specdyn.cli.james_stein import show_sweep, sweep_document
 from specdyn.cli.output import Record, print_table, say
 from specdyn.errors import listing
 
@@ -123,6 +124,7 @@ def demo_document(result: "DemoResult") -> Record:
         "test_accuracy": result.run.metrics.test_accuracy.values[-1].item(),
         "spheres": list(map(table_document, result.spheres)),
         "bias": table_document(result.bias),
+        "james_stein": sweep_document(result.james_stein),
         "figures": list(map(str, result.figures)),
     }
 
@@ -135,6 +137,8 @@ def show_demo(demo: Record) -> None:
     explain_spheres()
     say("")
     show_bias(demo["bias"])
+    say("")
+    show_sweep(demo["james_stein"])
     say("", f"Run: {demo['run']}", f"Figures: {', '.join(demo['figures'])}")
 
 

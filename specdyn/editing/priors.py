@@ -8,11 +8,13 @@ import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile
 
 import numpy as np
 
-from specdyn._checks import one_of, real_array, whole_number
+from specdyn._checks import index_of_step, one_of, real_array, whole_number
 from specdyn.errors import SpecdynError, listing
 from specdyn.spectra.result import SIDES, Side
 from specdyn.trajectories.frechet import frechet_mean
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from specdyn.recording.run import Run
-
-__all__ = ["Checkpoint", "EarlierStep", "FrechetMean", "InputDirections", "Prior", "SphereSpan"]
 
 
 class Prior(ABC):
@@ -58,7 +58,7 @@ class EarlierStep(Prior):
 
     def __init__(self, run: "Run", step: int, count: int | None = None) -> None:
         super().__init__(count)
-        self._run, self._step = run, step
+        self._run, self._step = run, run.steps[index_of_step(run.steps, step)]
 
     def _compute(self, layers: list[str], count: int, side: Side) -> Iterable[np.ndarray]:
         for name in layers:
@@ -172,6 +172,16 @@ class InputDirections(Prior):
         if side != "input":
             raise SpecdynError("the directions of a layer's inputs are a prior for side='input'")
         return input_directions(self._model, self._loader, layers, count)
+
+
+def load_vectors(file: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarray]:
+    """A prior from a .npy file, or one for each layer by name from a .npz file."""
+    try:
+        with Path(file).expanduser().open("rb") as stream:
+            saved = np.load(stream, allow_pickle=False)
+            return saved if isinstance(saved, np.ndarray) else dict(saved)
+    except (OSError, ValueError, EOFError, BadZipFile) as error:
+        raise SpecdynError(f"cannot read {file} as NumPy's .npy or .npz: {error}") from error
 
 
 def check_prior(prior: Any) -> None:

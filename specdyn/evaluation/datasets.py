@@ -17,7 +17,7 @@ from specdyn.errors import SpecdynError
 from specdyn.evaluation import cifar
 from specdyn.evaluation.images import image_size, read_image
 from specdyn.evaluation.labels import are_imagenet_r, inferred_indices, listed_indices, text_lines
-from specdyn.evaluation.layouts import find_images
+from specdyn.evaluation.layouts import find_images, has_training_split
 from specdyn.evaluation.models import Classifier, Preprocess, as_classifier
 from specdyn.evaluation.passes import call, evaluating, logits_of, placed
 
@@ -82,6 +82,12 @@ def load_images(
         collate_fn=_collate,
         generator=torch.Generator(),  # or else it would draw from the global one
     )
+
+
+def training_split(root: PathLike) -> str | None:
+    """The `split` that gives training images: "train", or None where `root` has no splits."""
+    root = Path(root).expanduser()
+    return "train" if cifar.official_editions(root) or has_training_split(root) else None
 
 
 @dataclass(eq=False)

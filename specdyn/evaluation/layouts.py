@@ -52,20 +52,30 @@ def class_folders(folder: Path) -> LabelledFiles:
     return LabelledFiles(files, positions, list(by_class), in_folders=True)
 
 
-def _split_folder(root: Path, split: str | None, has_labels: bool) -> Path:
+def has_training_split(root: Path) -> bool:
+    """A folder called "train" that holds only images is a class of vehicles."""
+    folder = _inside(root).get("train")
+    return folder is not None and bool(subfolders(folder))
+
+
+def _inside(root: Path) -> dict[str, Path]:
     parent = root / _KAGGLE if (root / _KAGGLE).is_dir() else root
-    inside = {entry.name.lower(): entry for entry in subfolders(parent)}
+    return {entry.name.lower(): entry for entry in subfolders(parent)}
+
+
+def _split_folder(root: Path, split: str | None, has_labels: bool) -> Path:
+    inside = _inside(root)
     if split is not None:
         if split.lower() not in inside:
-            raise SpecdynError(f"{parent} has no split {split!r}, only {listing(list(inside))}")
+            raise SpecdynError(f"{root} has no split {split!r}, only {listing(list(inside))}")
         return inside[split.lower()]
     for folder in (inside[name] for name in _EVALUATION_SPLITS if name in inside):
         # Otherwise this may be a class that happens to be called "test".
         is_labelled = has_labels or subfolders(folder) or _label_list(root, folder)
         if is_labelled or set(inside) <= set(_SPLITS):
             return folder
-    if "train" in inside and subfolders(inside["train"]):
-        raise SpecdynError(f"{parent} has no validation or test split; name a `split`")
+    if has_training_split(root):
+        raise SpecdynError(f"{root} has no validation or test split; name a `split`")
     return root
 
 

@@ -1,4 +1,4 @@
-"""Figures of spectra, sphere fits, baselines and bias PCA.
+"""Figures of spectra, sphere fits, baselines, bias PCA and sweeps.
 
 Each `plot_*` function draws on `ax`, or on a new pyplot figure, and returns the axes. Each
 `*_figure` function composes several into a figure that pyplot does not track; write it with `save`.
@@ -6,14 +6,17 @@ Nothing here shows a window or changes matplotlib's settings.
 """
 
 from specdyn.plots.canvas import save
-from specdyn.plots.figures import bias_figure, spectrum_figure, sphere_figure
+from specdyn.plots.figures import bias_figure, james_stein_figure, spectrum_figure, sphere_figure
 from specdyn.plots.paths import plot_pca, plot_pca_shares
 from specdyn.plots.spectra import plot_singular_values, plot_spectrum
 from specdyn.plots.spheres import plot_baseline, plot_residual, plot_sphere
+from specdyn.plots.sweeps import plot_james_stein
 
 __all__ = [
     "bias_figure",
+    "james_stein_figure",
     "plot_baseline",
+    "plot_james_stein",
     "plot_pca",
     "plot_pca_shares",
     "plot_residual",

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from specdyn.plots.paths import plot_pca, plot_pca_shares
 from specdyn.plots.spectra import plot_singular_values, plot_spectrum
 from specdyn.plots.spheres import plot_baseline, plot_residual, plot_sphere
+from specdyn.plots.sweeps import plot_james_stein
 
 
 def spectrum_figure(layer: xr.Dataset, step: int | None = None) -> Figure:
@@ -37,4 +38,20 @@ def bias_figure(pca: xr.Dataset) -> Figure:
     left, right = figure.subplots(1, 2, width_ratios=(1.3, 1))
     plot_pca(pca, left)
     plot_pca_shares(pca, right)
+    return figure
+
+
+def james_stein_figure(sweep: xr.Dataset) -> Figure:
+    """Top-1 and loss against q. Controls get a panel of their own, as they dwarf the rest."""
+    has_controls = "control" in sweep.dims
+    figure = Figure((12.5 if has_controls else 9.5, 3.8), layout="constrained")
+    top1, loss, *rest = figure.subplots(1, 2 + has_controls)
+    plot_james_stein(sweep, "top1", top1, controls=False)
+    plot_james_stein(sweep, "loss", loss, controls=False)
+    for ax in rest:
+        plot_james_stein(sweep, "top1", ax)
+    entries = figure.axes[-1].get_legend_handles_labels()
+    for ax in figure.axes:
+        ax.legend().remove()
+    figure.legend(*entries, loc="outside lower center", ncols=4, frameon=False)
     return figure

@@ -59,6 +59,15 @@ def named_layers(model: nn.Module, names: list[str]) -> list[Layer]:
     return layers
 
 
+def last_layer(model: nn.Module) -> str:
+    """The name of the matrix that the model defines last, readable or not: usually its head."""
+    found = _walk(model, model, name="", path="")
+    names = [name for name, item in found if not (isinstance(item, str) and is_no_matrix(item))]
+    if not names:
+        raise SpecdynError("the model has no matrix")
+    return names[-1]
+
+
 def is_no_matrix(reason: str) -> bool:
     """Whether a tensor skipped for this reason is one that nobody would call a layer."""
     return reason.startswith((_BUFFER, _SCALE, _VECTOR))

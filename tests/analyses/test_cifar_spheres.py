@@ -1,26 +1,14 @@
 import importlib
-from pathlib import Path
 
-import numpy as np
 import pandas as pd
-import pytest
 import torch
 from torch.utils.data import TensorDataset
 
 import specdyn
 
 
-@pytest.fixture(autouse=True)
-def scripts(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "analyses")
-
-
-def test_the_script_runs_on_a_tiny_data_set(tmp_path):
-    rng = np.random.default_rng(0)
-    for name in (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"):
-        records = np.column_stack([np.arange(10), rng.integers(0, 256, (10, 3072))])
-        records.astype(np.uint8).tofile(tmp_path / f"{name}.bin")
-    folders = ["--data", tmp_path, "--runs", tmp_path / "runs", "--results", tmp_path]
+def test_the_script_runs_on_a_tiny_data_set(tiny_cifar, tmp_path):
+    folders = ["--data", tiny_cifar, "--runs", tmp_path / "runs", "--results", tmp_path]
     importlib.import_module("cifar_spheres").main([*map(str, folders), "--epochs=6", "--walks=9"])
     spheres, bias = (pd.read_csv(tmp_path / f"cifar_{name}.csv") for name in ("spheres", "bias"))
     assert (len(spheres), len(bias)) == (64, 12) and (tmp_path / "cifar_spheres.png").exists()

@@ -1,29 +1,10 @@
-import json
-import sys
 
 import pytest
 import torch
 from torch import nn
 
 import specdyn
-from specdyn.cli.app import main
 from tests.helpers import drift, files_of
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def cli(*arguments, fails=False):
-        monkeypatch.setattr(sys, "argv", ["specdyn", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        assert stop.value.code == int(fails), err
-        if fails:
-            assert not out and err.startswith("error: ") and err.count("\n") == 1
-            return err
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out
-
-    return cli
 
 
 def test_demo(cli, tmp_path):
@@ -38,7 +19,9 @@ def test_demo(cli, tmp_path):
         "sphere",
         "circle",
         "bias",
+        "james_stein",
     }
+    assert f"Unedited: top-1 {run.metrics.test_accuracy[-1]:.2%}" in printed
     before = files_of(tmp_path)
     assert "already exists" in cli("demo", "--out", tmp_path, fails=True)
     assert files_of(tmp_path) == before

@@ -1,0 +1,203 @@
+"""`specdyn js`: its options, and what it shows."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import specdyn
+from specdyn.cli import options
+from specdyn.cli.options import Side
+from specdyn.cli.output import Record, emit, print_table, progress_bar, say
+from specdyn.errors import SpecdynError, listing
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class Noise(StrEnum):
+    default = "default"
+    published = "published"
+    published_alt = "published_alt"
+    spike = "spike"
+
+
+class Prior(StrEnum):
+    mean = "mean"
+    vectors = "vectors"
+    earlier = "earlier"
+    frechet = "frechet"
+    sphere = "sphere"
+    checkpoint = "checkpoint"
+    inputs = "inputs"
+
+
+def js(
+    model: options.Model,
+    data: Annotated[Path, Option(help="Class folders, ImageNet or CIFAR.", show_default=False)],
+    layers: Annotated[
+        list[str] | None,
+        Option("--layer", "-l", help="A name or glob; may be repeated.", show_default="the last"),
+    ] = None,
+    q: Annotated[
+        str | None, Option("--q", "-q", help="Such as 1,2,8 or 0-24.", show_default="up to 24")
+    ] = None,
+    side: Annotated[Side, Option(help="Which side's vectors.")] = Side.input,
+    singular_values: Annotated[bool, Option(help="Correct the values too.")] = False,
+    noise: Annotated[Noise, Option(help="How to estimate the noise.")] = Noise.default,
+    align: Annotated[bool, Option(help="Rotate the new vectors onto the old.")] = True,
+    prior: Annotated[Prior, Option(help="What to shrink toward.")] = Prior.mean,
+    prior_from: Annotated[
+        Path | None, Option(help="The prior's .npy file, run, checkpoint or training images.")
+    ] = None,
+    prior_step: Annotated[int | None, Option(help="The step of the prior's run.")] = None,
+    controls: Annotated[bool, Option(help="Also remove the top q, and randomise them.")] = False,
+    checkpoint: options.Checkpoint = None,
+    step: options.CheckpointStep = None,
+    preprocess: options.Preprocess = None,
+    split: options.Split = None,
+    classes: options.Classes = None,
+    labels: options.Labels = None,
+    restrict: options.Restrict = None,
+    device: options.Device = "auto",
+    batch_size: options.BatchSize = None,
+    seed: options.Seed = 0,
+    plot: Annotated[Path | None, Option(help="Draw the sweep into a PNG, PDF or SVG file.")] = None,
+    save: Annotated[Path | None, Option(help="Write the best model to this new file.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Correct a classifier's leading singular vectors, and test whether its accuracy changes."""
+    from specdyn.weights.checkpoints import new_file
+    from specdyn.weights.discovery import last_layer
+
+    qs = None if q is None else options.whole_numbers("--q", q)
+    save = save and new_file(save)  # refused before the long work, not after it
+    classifier = specdyn.load_classifier(
+        model, checkpoint, step, preprocess=preprocess, device=device
+    )
+    reading: dict[str, Any] = {"classes": classes, "batch_size": batch_size}
+    loader = specdyn.load_images(
+        data, classifier, split, labels=labels, restrict=restrict, **reading
+    )
+    if prior_from is None and prior in (Prior.earlier, Prior.frechet, Prior.sphere):
+        prior_from = checkpoint
+        if prior_step is None and prior is not Prior.earlier:
+            prior_step = step  # a path must not run past the weights being corrected
+    edit: dict[str, Any] = {"side": side.value, "singular_values": singular_values}
+    edit |= {"noise": noise.value, "align": align}
+    edit["prior"] = _prior(prior, prior_from, prior_step, classifier, reading)
+    network, names = classifier.model, layers or [last_layer(classifier.model)]
+    with progress_bar("Images", len(loader.dataset)) as advance:  # type: ignore[arg-type]
+        sweep = specdyn.sweep_james_stein(
+            network, loader, names, qs, **edit, controls=controls, seed=seed, progress=advance
+        )
+    scored = getattr(loader.dataset, "scored_classes", None)
+    extras = {"model": model, "scored_classes": scored and len(scored)}
+    emit(sweep_document(sweep) | extras, show_sweep, json)
+    if plot:
+        specdyn.plots.save(specdyn.plots.james_stein_figure(sweep), plot)
+    if save:
+        best = specdyn.JamesStein(sweep.best.item(), **edit)
+        specdyn.save_edited(network, best, save, names, cap=True)
+        say(f"Saved the model with q = {best.q} to {save}", stderr=True)
+
+
+def _prior(
+    kind: Prior, source: Path | None, step: int | None, classifier: Any, reading: dict[str, Any]
+) -> Any:
+    from specdyn.evaluation.datasets import training_split
+
+    priors = specdyn.priors
+    if (kind is Prior.mean) != (source is None):
+        raise SpecdynError("--prior-from goes with any --prior but mean, and those need it")
+    if source is None:
+        return "mean"
+    if kind is Prior.vectors:
+        return priors.load_vectors(source)
+    if kind is Prior.checkpoint:
+        return priors.Checkpoint(classifier.model, source, step)
+    if kind is Prior.inputs:
+        images = specdyn.load_images(source, classifier, training_split(source), **reading)
+        return priors.InputDirections(classifier.model, images)
+    run = specdyn.open_run(source)
+    if kind is Prior.earlier:
+        if step is None:
+            raise SpecdynError("--prior earlier needs --prior-step")
+        return priors.EarlierStep(run, step)
+    return (priors.FrechetMean if kind is Prior.frechet else priors.SphereSpan)(run, stop=step)
+
+
+def sweep_document(sweep: "xr.Dataset") -> dict[str, Any]:
+    """Everything but the outcomes of single examples."""
+
+    def fields(part: "xr.Dataset", prefix: str) -> dict[str, Any]:
+        names = [str(name) for name in part if str(name).startswith(prefix)]
+        return {n.removeprefix(prefix): part[n].item() for n in names if not part[n].ndim}
+
+    def rows(part: "xr.Dataset", prefix: str) -> list[Record]:
+        curves = part[[name for name in part if part[name].dims == ("q",)]]
+        plain = curves.drop_vars([name for name in curves if not str(name).startswith(prefix)])
+        return [{"q": q} | fields(plain.sel(q=q), prefix) for q in part.q.values.tolist()]
+
+    controls = sweep.control.values.tolist() if "control" in sweep.dims else []
+    largest = zip(
+        sweep.layer.values.tolist(), sweep.applied_q.max("q").values.tolist(), strict=True
+    )
+    held_out = {"q": sweep.best.item(), "examples": sweep.held_out.sum().item()}
+    return sweep.attrs | {
+        "layers": sweep.layer.values.tolist(),
+        "capped": {name: most for name, most in largest if most < sweep.q.max()},
+        "examples": sweep.sizes["example"],
+        "baseline": fields(sweep, "baseline_"),
+        "sweep": rows(sweep, ""),
+        "controls": {name: rows(sweep.sel(control=name), "control_") for name in controls},
+        "best": held_out | fields(sweep, "best_"),
+    }
+
+
+def show_sweep(sweep: Record) -> None:
+    baseline, best, scored = sweep["baseline"], sweep["best"], sweep.get("scored_classes")
+    say(
+        f"James–Stein on the {sweep['side']} side of {listing(sweep['layers'], most=4)}; "
+        f"{sweep['examples']:,} examples" + (f", scored on {scored} classes" if scored else ""),
+        f"Unedited: top-1 {baseline['top1']:.2%}, top-5 {baseline['top5']:.2%}, loss "
+        f"{baseline['loss']:.4f}. Changes come with {sweep['level']:.0%} paired intervals.",
+    )
+    headings = ["q", "top-1", "change", "top-5", "change", "loss", "change"]
+    rows = [
+        [row["q"]]
+        + [cell for top in ("top1", "top5") for cell in (f"{row[top]:.2%}", _change(row, top))]
+        + [f"{row['loss']:.4f}", _change(row, "loss")]
+        for row in sweep["sweep"]
+    ]
+    print_table(headings, rows)
+    if controls := sweep["controls"]:
+        by_q = zip(*controls.values(), strict=True)
+        rows = [[pair[0]["q"], *(_change(row, "top1") for row in pair)] for pair in by_q]
+        say("Controls: the change in top-1 with the top q components removed, or made random")
+        print_table(["q", *controls], rows)
+    if sweep["capped"]:
+        say(f"Capped: {listing([f'{name} at q = {q}' for name, q in sweep['capped'].items()])}")
+    say(_verdict(best, sweep["examples"] - best["examples"]))
+
+
+def _verdict(best: Record, choosing: int) -> str:
+    if not best["examples"]:
+        return "One example is too few to choose a q."
+    if not best["q"]:
+        return f"No q beat the unedited model on the {choosing:,} examples used for choosing."
+    low, high = best["top1_change_low"], best["top1_change_high"]
+    meaning = "a real gain" if low > 0 else "a real loss" if high < 0 else "within chance"
+    return (
+        f"Best on {choosing:,} examples: q = {best['q']}. On the other {best['examples']:,}, "
+        f"top-1 changes by {_change(best, 'top1')} points: {meaning}."
+    )
+
+
+def _change(row: Record, metric: str) -> str:
+    scale, digits = (1, 4) if metric == "loss" else (100, 2)
+    change, low, high = (
+        f"{scale * row[f'{metric}_change{end}']:+z.{digits}f}" for end in ("", "_low", "_high")
+    )
+    return f"{change} [{low}, {high}]"

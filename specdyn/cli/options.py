@@ -1,0 +1,70 @@
+"""Arguments and options that several commands share."""
+
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from specdyn.errors import SpecdynError
+
+
+class Side(StrEnum):
+    input = "input"
+    output = "output"
+
+
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A recorded run.", show_default=False)]
+Layers = Annotated[
+    list[str] | None,
+    Option("--layer", "-l", help="A name or glob; may be repeated.", show_default="all"),
+]
+Plot = Annotated[
+    Path | None, Option("--plot", help="Draw one layer into this PNG, PDF or SVG file.")
+]
+Start = Annotated[int | None, Option(help="The first step to use.")]
+Stop = Annotated[int | None, Option(help="The last step to use.")]
+Seed = Annotated[int, Option(help="The random seed.")]
+Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
+
+Model = Annotated[
+    str,
+    Option(
+        help="A torchvision, timm or Hugging Face name, or package.module:factory.",
+        show_default=False,
+    ),
+]
+Checkpoint = Annotated[
+    Path | None, Option("--checkpoint", "--run", help="Weights to load: a file or a recorded run.")
+]
+CheckpointStep = Annotated[int | None, Option(help="The run's step.", show_default="newest")]
+Preprocess = Annotated[
+    str | None,
+    Option(help="package.module:function, from image to tensor.", show_default="the model's own"),
+]
+Split = Annotated[str | None, Option(help="A split of the data.", show_default="val or test")]
+Classes = Annotated[Path | None, Option(help="A file with each output's class name on a line.")]
+Labels = Annotated[Path | None, Option(help="For loose images, a file of names and classes.")]
+Restrict = Annotated[
+    bool | None, Option(help="Let only the data's classes compete.", show_default="for ImageNet-R")
+]
+Device = Annotated[str, Option(help="Such as cpu or cuda; auto takes CUDA where there is one.")]
+BatchSize = Annotated[int | None, Option(help="Images a batch.", show_default="to suit the device")]
+
+
+def whole_numbers(option: str, text: str) -> Iterator[int]:
+    """Numbers and inclusive ranges, lazily, so that a huge range can be refused.
+
+    >>> list(whole_numbers("--q", "1, 4-6"))
+    [1, 4, 5, 6]
+    """
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", part)
+        if not match or not (numbers := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise SpecdynError(f"{option} takes numbers and ranges like 1,2,8-12, not {text!r}")
+        ranges.append(numbers)
+    return chain.from_iterable(ranges)

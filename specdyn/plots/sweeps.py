@@ -1,0 +1,50 @@
+"""Accuracy over a sweep."""
+
+from typing import Literal
+
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from specdyn._checks import one_of
+from specdyn.errors import SpecdynError, listing
+from specdyn.plots.canvas import BLUE, GREEN, GREY, PINK, axes_or_new, set_title
+
+_AXES = {"top1": "top-1 accuracy (%)", "top5": "top-5 accuracy (%)", "loss": "loss"}
+_CONTROLS = {"removed": ("top q removed", GREEN), "random": ("random vectors", PINK)}
+
+
+def plot_james_stein(
+    sweep: xr.Dataset,
+    metric: Literal["top1", "top5", "loss"] = "top1",
+    ax: Axes | None = None,
+    controls: bool = True,
+) -> Axes:
+    """A metric of `sweep_james_stein` against q, with any controls that it holds.
+
+    A band is the paired interval of the change, for that q alone. Where it holds the dashed line
+    of the unedited model, chance can explain the change.
+    """
+    one_of("metric", metric, _AXES)
+    if not isinstance(sweep, xr.Dataset) or "q" not in sweep.dims:
+        raise SpecdynError("this plot takes the result of sweep_james_stein")
+    axes, scale = axes_or_new(ax), 1 if metric == "loss" else 100
+    baseline = sweep[f"baseline_{metric}"].item()
+
+    def draw(curve: xr.Dataset, name: str, label: str, colour: str) -> None:
+        low, high = (scale * (baseline + curve[f"{name}_change_{end}"]) for end in ("low", "high"))
+        axes.plot(sweep.q, scale * curve[name], ".-", color=colour, label=label)
+        axes.fill_between(sweep.q, low, high, color=colour, alpha=0.16, linewidth=0)
+
+    axes.axhline(scale * baseline, color=GREY, linestyle="--", label="unedited")
+    draw(sweep, metric, f"James–Stein, {100 * sweep.attrs['level']:g}% band", BLUE)
+    if controls and "control" in sweep.dims:
+        for control in sweep.control.values:
+            draw(sweep.sel(control=control), f"control_{metric}", *_CONTROLS[control])
+    axes.set(xlabel="q, the vectors corrected", ylabel=_AXES[metric])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.legend(frameon=False, fontsize="small")
+    layers = listing(sweep.layer.values.tolist(), most=3)
+    set_title(axes, layers, f"{sweep.sizes['example']:,} examples")
+    return axes
