@@ -16,7 +16,8 @@ from specdyn._threads import RunJobs
 from specdyn.spectra.result import Spectrum, assemble
 from specdyn.spectra.routes import Scratch, as_array, in_float64
 
-_SPARE_VECTORS = 4  # beyond those asked for, so that a close next value does not stall the last
+_LEAST_WIDTH = 4  # a block holds at least the vectors asked for, so no repeated value is missed
+_WIDEST_SINGLE_RATIO = 5  # of the first value to the last; beyond it, float32 products lose digits
 _BLOCK_ENTRIES = 2**16  # a block is used twice while it is in the cache
 _LEAST_STEPS = 24  # with a smaller allowance, a direct route is about as fast and cannot fail
 
@@ -24,7 +25,7 @@ _LEAST_STEPS = 24  # with a smaller allowance, a direct route is about as fast a
 def allowed_steps(shape: tuple[int, int], top_k: int) -> int:
     """How many steps are worth trying: those that cost half of what a direct route does."""
     short, long = sorted(shape)
-    width = top_k + _SPARE_VECTORS
+    width = max(top_k, _LEAST_WIDTH)
     direct, step = short * (long + 2.5 * short), long * (4 * width + 24)
     steps = min(int(direct / step / 2), short // (3 * width))
     return steps if steps >= _LEAST_STEPS else 0
@@ -37,23 +38,24 @@ def leading_triplets(
     array = as_array(matrix)
     transposed = array.strides[0] < array.strides[1]
     rows = _Rows(array.T if transposed else array, run, workers)
-    norm, is_double = rows.frobenius_norm(), matrix.dtype == torch.float64
+    norm = rows.frobenius_norm()
     if not 1e-60 < norm < 1e60:  # residuals hold fourth powers
         return None
     steps = allowed_steps((array.shape[0], array.shape[1]), top_k)
-    if (found := _iterate(rows, top_k, steps, is_double)) is None:
+    single = rows.dtype == np.float32 and 1e-10 < norm < 1e10
+    if (found := _iterate(rows, top_k, steps, single)) is None:
         return None
     left, values, rotation = np.linalg.svd(rows.times(found), full_matrices=False)
-    dtype = np.float64 if is_double else np.float32
+    dtype = np.float64 if rows.dtype == np.float64 else np.float32
     sides = left.T.astype(dtype), (rotation @ found).astype(dtype)
     return assemble(values, *sides, norm, wide=not transposed)
 
 
 class _Rows:
-    """Float64 products with a matrix M, whose rows are shared among the workers."""
+    """Products with a matrix M, whose rows are shared among the workers."""
 
     def __init__(self, array: np.ndarray, run: RunJobs, workers: int) -> None:
-        self.width = array.shape[1]
+        self.width, self.dtype = array.shape[1], array.dtype
         self._parts, self._run, self._scratch = np.array_split(array, workers), run, Scratch()
 
     def frobenius_norm(self) -> float:
@@ -70,49 +72,60 @@ class _Rows:
 
         return np.vstack(self._run([partial(product, part) for part in self._parts]))
 
-    def gram_times(self, vectors: np.ndarray) -> np.ndarray:
+    def gram_times(self, vectors: np.ndarray, single: bool) -> np.ndarray:
         """X MᵀM."""
+        vectors = vectors.astype(np.float32 if single else np.float64, copy=False)
 
         def product(part: np.ndarray) -> np.ndarray:
             total, term = np.zeros_like(vectors), np.empty_like(vectors)
-            for block in self._blocks(part):
+            for block in self._blocks(part, single):
                 total += np.matmul(vectors @ block.T, block, out=term)
             return total
 
-        return np.sum(self._run([partial(product, part) for part in self._parts]), axis=0)
+        return np.sum(self._run([partial(product, part) for part in self._parts]), 0, np.float64)
 
-    def _blocks(self, part: np.ndarray) -> Iterator[np.ndarray]:
+    def _blocks(self, part: np.ndarray, single: bool = False) -> Iterator[np.ndarray]:
         height = max(64, _BLOCK_ENTRIES // self.width)
         for first in range(0, len(part), height):
             block = part[first : first + height]
-            yield block if block.dtype == np.float64 else in_float64(block, self._scratch)
+            yield block if single or block.dtype == np.float64 else in_float64(block, self._scratch)
 
 
-def _iterate(rows: _Rows, top_k: int, steps: int, is_double: bool) -> np.ndarray | None:
-    """The leading eigenvectors of MᵀM, in rows."""
-    width = top_k + _SPARE_VECTORS
-    basis, images = np.empty((2, steps * width, rows.width))
-    projected = np.zeros((steps * width, steps * width))
-    block, next_check = np.random.default_rng(0).standard_normal((width, rows.width)), 3
+def _iterate(rows: _Rows, top_k: int, steps: int, single: bool) -> np.ndarray | None:
+    """The leading eigenvectors of MᵀM, in rows; from float32 products if `single`."""
+    width = max(top_k, _LEAST_WIDTH)
+    basis, projected = np.empty((steps * width, rows.width)), np.zeros((steps * width,) * 2)
+    block, next_check = np.random.default_rng(0).standard_normal((width, rows.width)), 4
     for step in range(1, steps + 1):
         old, size = (step - 1) * width, step * width
-        # Twice, as a block is mere rounding once the basis holds the whole range.
-        for _ in range(2):
-            block = np.linalg.qr((block - (block @ basis[:old].T) @ basis[:old]).T)[0].T
-        if np.abs(block @ basis[:old].T).max(initial=0) > 1e-13:
+        if (fresh := _apart_from(basis[:old], block)) is None:
             return None
-        basis[old:size] = block
-        block = images[old:size] = rows.gram_times(basis[old:size])
+        basis[old:size] = fresh
+        block = rows.gram_times(basis[old:size], single)
         projected[old:size, :size] = block @ basis[:size].T
+        block -= projected[old:size, :size] @ basis[:size]
         if step >= min(next_check, steps):
-            next_check = step + 1 + step // 8
+            next_check = step + 1 + step // 12
             squares, mix = eigh(projected[:size, :size], subset_by_index=(size - top_k, size - 1))
-            vectors, squares = mix.T @ basis[:size], np.maximum(squares, 0)
-            residuals = np.linalg.norm(mix.T @ images[:size] - squares[:, None] * vectors, axis=1)
-            if is_double:
+            if single and squares[0] * _WIDEST_SINGLE_RATIO**2 < squares[-1]:
+                return _iterate(rows, top_k, steps, single=False)
+            squares = np.maximum(squares, 0)
+            if rows.dtype == np.float64:
                 bounds = 1e-13 * np.sqrt(squares * squares[-1])
             else:
-                bounds = 1e-7 * squares + 1e-14 * squares[-1]
-            if (residuals <= bounds).all():
-                return vectors
+                bounds = 1e-6 * squares + 1e-14 * squares[-1]
+            # Only the newest block's image reaches outside the basis.
+            if (np.linalg.norm(mix[old:].T @ block, axis=1) <= bounds).all():
+                return mix.T @ basis[:size]
+    return None
+
+
+def _apart_from(basis: np.ndarray, block: np.ndarray) -> np.ndarray | None:
+    """Orthonormal rows. Normalising magnifies what rounding left of the basis, so that goes too."""
+    block = np.linalg.qr(block.T)[0].T
+    for _ in range(3):  # more than once only where the block is mere rounding, as at low rank
+        overlap = block @ basis.T
+        block = np.linalg.qr((block - overlap @ basis).T)[0].T
+        if np.linalg.norm(overlap) < 0.5:
+            return block
     return None

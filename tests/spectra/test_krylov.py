@@ -16,7 +16,7 @@ def iterated(monkeypatch):
         outcomes.append(result := original(*arguments))
         return result
 
-    monkeypatch.setattr(krylov, "allowed_steps", lambda shape, k: min(shape) // (k + 4))
+    monkeypatch.setattr(krylov, "allowed_steps", lambda shape, k: min(shape) // k)
     monkeypatch.setattr(krylov, "leading_triplets", watched)
     return outcomes
 
@@ -37,7 +37,7 @@ def check(matrix, top_k=4):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(240, 300), (300, 240)])
-@pytest.mark.parametrize("spikes", [[], [90.0, 60], [80.0] * 9])
+@pytest.mark.parametrize("spikes", [[], [90.0, 60], [80.0] * 9, [2000.0]])
 def test_spikes_repeated_values_and_the_bulks_edge(iterated, dtype, shape, spikes):
     matrix = (torch.randn(shape) + with_values(spikes, shape)).to(dtype)
     check(matrix)
