@@ -18,6 +18,7 @@ lint: $(VENV)/.installed-dev
 benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python benchmarks/snapshot.py
 	$(BIN)/python benchmarks/walks.py
+	$(BIN)/python benchmarks/james_stein.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
