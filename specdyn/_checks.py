@@ -4,11 +4,14 @@ import operator
 import sys
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from specdyn.errors import SpecdynError, UnknownLayerError, listing
+
+MAX_SWEEP = 10_000
 
 
 def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
@@ -21,6 +24,15 @@ def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> in
     if number > most:
         raise SpecdynError(f"{name} must be at most {most:,}, not {number:,}")
     return number
+
+
+def sweep_values(name: str, values: Any) -> list[Any]:
+    """One value or several, as a list. A huge range is refused before it is built."""
+    is_many = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+    found = list(islice(values, MAX_SWEEP + 1)) if is_many else [values]
+    if not 0 < len(found) <= MAX_SWEEP:
+        raise SpecdynError(f"a sweep takes 1 to {MAX_SWEEP:,} values of {name}")
+    return found
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> None:

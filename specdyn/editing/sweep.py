@@ -3,26 +3,24 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
-from numbers import Integral
 from typing import Any
 
 import xarray as xr
 from torch import nn
 
-from specdyn._checks import whole_number
+from specdyn._checks import sweep_values, whole_number
 from specdyn.editing.apply import Layers, applied, editable_layers, plan
 from specdyn.editing.edits import Edit, JamesStein, RandomVectors, RemoveTop
 from specdyn.editing.priors import Prior
 from specdyn.errors import SpecdynError
 from specdyn.evaluation.comparison import best_of, check_level, compared
-from specdyn.evaluation.outcomes import Progress, measure
+from specdyn.evaluation.outcomes import Progress, Variant, measure
+from specdyn.evaluation.replay import Watched
 from specdyn.spectra.result import Side
 from specdyn.weights.layer import Layer
 from specdyn.weights.writing import sources_of
 
 PUBLISHED_LARGEST_Q = 24
-MAX_VARIANTS = 10_000
 
 
 def sweep_james_stein(
@@ -59,7 +57,7 @@ def sweep_james_stein(
     limits = [edit.largest_q(layer.shape) for layer in found]
     if q is None:
         q = range(min(PUBLISHED_LARGEST_Q, max(limits)) + 1)
-    asked = _limited("q", [q] if isinstance(q, Integral) else q)
+    asked = sweep_values("q", q)
     qs = sorted({whole_number("q", value, 0) for value in asked})
 
     edits: list[Edit] = [replace(edit, q=value) for value in qs]
@@ -112,7 +110,7 @@ def sweep_edits(
     """
     if not isinstance(edits, Mapping) or not all(isinstance(key, str) and key for key in edits):
         raise SpecdynError("edits must map names to edits, as in {'rank 8': Truncate(8)}")
-    labels, found = _limited("edits", edits), editable_layers(model, layers)
+    labels, found = sweep_values("edits", edits), editable_layers(model, layers)
     chosen = list(edits.values())
     result = _sweep(model, loader, found, chosen, "edit", labels, classes, level, seed, progress)
     return result.assign(best_of(result, seed))
@@ -133,18 +131,14 @@ def _sweep(
     check_level(level)
     whole_number("seed", seed, 0)
     planned = plan(layers, edits, cap=len(layers) > 1)
-    variants = [partial(applied, layers, updates) if any(updates) else None for updates in planned]
-    watched = [tensor for layer in layers for tensor in sources_of(layer)]
-    outcomes = measure(model, loader, variants, watched, classes, progress)
+    watched = Watched(model, [tensor for layer in layers for tensor in sources_of(layer)])
+    variants = [
+        Variant(partial(applied, layers, updates), watched) if any(updates) else None
+        for updates in planned
+    ]
+    outcomes = measure(model, loader, variants, classes, progress)
     result = compared(outcomes, dim, labels, [variant is None for variant in variants], level)
     return result.assign_coords(layer=[layer.name for layer in layers]).assign_attrs(seed=seed)
-
-
-def _limited(name: str, values: Any) -> list[Any]:
-    found = list(islice(values, MAX_VARIANTS + 1)) if isinstance(values, Iterable) else []
-    if not 0 < len(found) <= MAX_VARIANTS:
-        raise SpecdynError(f"a sweep takes 1 to {MAX_VARIANTS:,} values of {name}")
-    return found
 
 
 def _prior_name(prior: Any) -> str:

@@ -45,7 +45,7 @@ def input_directions(
                 )
             hook = module.register_forward_pre_hook(partial(add, layer.name), with_kwargs=True)
             hooks.enter_context(hook)
-        for inputs, _ in batches(model, loader):
+        for inputs, _ in batches(model, loader, labelled=False):
             call(unwrapped(model), copied(inputs))
     return [_leading(name, moments.pop(name, None), count) for name in names]
 

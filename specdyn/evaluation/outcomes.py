@@ -11,16 +11,22 @@ from torch import nn
 
 from specdyn._checks import real_array
 from specdyn.errors import SpecdynError
-from specdyn.evaluation.passes import batches, call, copied, evaluating, logits_of
-from specdyn.evaluation.replay import Replayer, Tape
+from specdyn.evaluation.passes import batches, call, copied, evaluating, logits_of, source_of
+from specdyn.evaluation.replay import Replayer, Tape, Watched
 
 Progress = Callable[[float], object] | None
-# Enters a changed state of the model. None stands for the model as it is.
-Variant = Callable[[], AbstractContextManager[Any]] | None
 
 # Entering a variant has a cost, so each sees several batches in a row: this much, at the least.
 _BLOCK_BYTES = 2**25
 _BLOCK_EXAMPLES = 1024
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A changed state of a model, which computes as before until it reads a `watched` tensor."""
+
+    enter: Callable[[], AbstractContextManager[Any]]
+    watched: Watched
 
 
 @dataclass(frozen=True)
@@ -40,86 +46,79 @@ class Outcomes:
 def measure(
     model: nn.Module,
     loader: Iterable[Any],
-    variants: Sequence[Variant] = (),
-    watched: Sequence[torch.Tensor] = (),
+    variants: Sequence[Variant | None] = (),
     classes: Any = None,
     progress: Progress = None,
 ) -> Outcomes:
-    """Score the model and each variant, reading the loader once.
+    """Score the model and each variant, reading the loader once. None is the model as it is.
 
     Args:
-        watched: the tensors that variants change. What precedes their first use is computed once.
         classes: the only outputs that compete; by default those the data set names, or all.
         progress: called with the number of examples just finished, in fractions for variants.
     """
     live = {row: variant for row, variant in enumerate(variants, 1) if variant is not None}
-    sheet = _Sheet(1 + len(variants), _scored_classes(loader) if classes is None else classes)
+    classes = getattr(source_of(loader), "scored_classes", None) if classes is None else classes
+    sheet = _Sheet(1 + len(variants), classes)
+    watches = list(dict.fromkeys(variant.watched for variant in live.values()))
 
     def score(row: int, logits: torch.Tensor, start: int) -> None:
         sheet.score(row, logits, start)
         if progress:
             progress(len(logits) / (1 + len(live)))
 
-    with evaluating(model):
-        if not live:
-            for inputs, labels in batches(model, loader):
-                logits = logits_of(call(model, copied(inputs)))
-                score(0, logits, sheet.add(labels, logits))
-            return sheet.outcomes(unchanged=range(1, 1 + len(variants)))
+    def first_passes() -> Iterator[tuple[int, dict[Watched, Tape]]]:
+        for inputs, labels in batches(model, loader):
+            tapes, logits = {}, None
+            for watched in watches:
+                tapes[watched] = replayer.record(inputs, watched, logits)
+                logits = tapes[watched].logits
+            logits = logits_of(call(model, copied(inputs))) if logits is None else logits
+            score(0, logits, start := sheet.add(labels, logits))
+            if tapes:
+                yield start, tapes
 
-        replayer = Replayer(model, watched)
-
-        def recorded() -> Iterator[tuple[int, Tape]]:
-            for inputs, labels in batches(model, loader):
-                tape = replayer.record(inputs)
-                score(0, tape.logits, start := sheet.add(labels, tape.logits))
-                yield start, tape
-
-        with replayer.attached():
-            budget = max(_BLOCK_BYTES, 4 * sum(tensor.nbytes for tensor in watched))
-            for block in _blocks(recorded(), budget):
-                replayer.verify(list(block.values()))
-                for row, variant in live.items():
-                    with variant():
-                        for start, tape in block.items():
-                            score(row, replayer.logits(tape), start)
+    with evaluating(model), (replayer := Replayer(model)).attached():
+        budget = max(_BLOCK_BYTES, 4 * sum(watched.nbytes for watched in watches))
+        for block in _blocks(first_passes(), budget):
+            for watched in watches:
+                replayer.verify([tapes[watched] for tapes in block.values()])
+            for row, variant in live.items():
+                with variant.enter():
+                    for start, tapes in block.items():
+                        score(row, replayer.logits(tapes[variant.watched]), start)
     return sheet.outcomes(unchanged=set(range(1, 1 + len(variants))) - set(live))
 
 
-def _blocks(tapes: Iterator[tuple[int, Tape]], budget: int) -> Iterator[dict[int, Tape]]:
-    """Runs of tapes, by their first example. Each is emptied before the next is recorded."""
-    block: dict[int, Tape] = {}
-    size = examples = 0
-    for start, tape in tapes:
-        block[start] = tape
-        size, examples = size + tape.nbytes, examples + len(tape.logits)
+def _blocks(
+    passes: Iterator[tuple[int, dict[Watched, Tape]]], budget: int
+) -> Iterator[dict[int, dict[Watched, Tape]]]:
+    """Runs of batches' tapes, by first example. Each is emptied before the next is recorded."""
+    block: dict[int, dict[Watched, Tape]] = {}
+    size = 0
+    for start, tapes in passes:
+        block[start] = tapes
+        size += sum(tape.nbytes for tape in tapes.values())
+        examples = start - min(block) + len(next(iter(tapes.values())).logits)
         if size >= budget or examples >= _BLOCK_EXAMPLES:
             yield block
             block.clear()
-            size = examples = 0
+            size = 0
     if block:
         yield block
-
-
-def _scored_classes(loader: Any) -> Any:
-    data = getattr(loader, "dataset", None)
-    while isinstance(data, torch.utils.data.Subset):
-        data = data.dataset
-    return getattr(data, "scored_classes", None)
 
 
 class _Sheet:
     """Outcomes so far, in arrays that grow by doubling."""
 
     def __init__(self, rows: int, classes: Any) -> None:
-        self._classes = None if classes is None else np.unique(_indices("classes", classes))
+        self._classes = None if classes is None else np.unique(class_indices("classes", classes))
         self._count = 0
         self._label = np.empty(0, np.int64)
         self._columns = [np.empty((rows, 0), dtype) for dtype in (np.int32, np.int32, np.float32)]
 
     def add(self, labels: Any, logits: torch.Tensor) -> int:
         """Check a batch's labels and make room for it. Returns its first example's number."""
-        labels, (size, outputs) = _indices("labels", labels), logits.shape
+        labels, (size, outputs) = class_indices("labels", labels), logits.shape
         if len(labels) != size:
             raise SpecdynError(f"a batch has {len(labels)} labels for {size} rows of logits")
         named = labels if self._classes is None else np.append(labels, self._classes)
@@ -162,7 +161,7 @@ class _Sheet:
         return Outcomes(self._label[: self._count].copy(), *columns)
 
 
-def _indices(name: str, values: Any) -> np.ndarray:
+def class_indices(name: str, values: Any) -> np.ndarray:
     array = real_array(name, values)
     array = array[:, 0] if array.shape[1:] == (1,) else array
     if array.ndim != 1 or not np.isfinite(array).all() or (array != array.astype(np.int64)).any():

@@ -28,8 +28,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 module.training = training
 
 
-def batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each batch's inputs, on the model's device and in its precision, and its labels."""
+def batches(
+    model: nn.Module, loader: Iterable[Any], labelled: bool = True
+) -> Iterator[tuple[Any, Any]]:
+    """Each batch's inputs, on the model's device and in its precision, and its labels or None."""
     if not isinstance(loader, Iterable) or isinstance(loader, str | bytes):
         raise SpecdynError("loader must yield (inputs, labels); load_images makes one of a folder")
     is_empty = True
@@ -38,6 +40,8 @@ def batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[Any, Any]
             inputs, labels = {k: v for k, v in batch.items() if k != "labels"}, batch["labels"]
         elif isinstance(batch, list | tuple) and len(batch) >= 2:
             inputs, labels = batch[:2]
+        elif not labelled:
+            inputs, labels = batch, None
         else:
             raise SpecdynError(
                 f"the loader must yield (inputs, labels), not {type(batch).__name__}"
@@ -46,6 +50,14 @@ def batches(model: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[Any, Any]
         yield placed(model, inputs), labels
     if is_empty:
         raise SpecdynError("the loader gave no batches")
+
+
+def source_of(loader: Any) -> Any:
+    """The data set behind a DataLoader and any subsets, or None."""
+    data = getattr(loader, "dataset", None)
+    while isinstance(data, torch.utils.data.Subset):
+        data = data.dataset
+    return data
 
 
 def placed(model: nn.Module, inputs: Any) -> Any:

@@ -11,7 +11,7 @@ pass can read; the others are kept as placeholders with no memory.
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,27 +23,21 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflat
 
 from specdyn.evaluation.passes import call, copied, logits_of
 from specdyn.spectra.source import storage_obstacle
-from specdyn.weights.wrappers import stateless_wrapper_child, unwrapped
+from specdyn.weights.wrappers import has_compiled_part, unwrapped
 
 # These tell a tensor's layout, or view it, without reading its entries.
 _BLIND = {"__get__", "size", "dim", "numel", "is_floating_point"}
 
 
 class Replayer:
-    """Passes over one model, of which only the `watched` tensors change in between."""
+    """Passes over one model, of which only a tape's watched tensors change in between."""
 
-    def __init__(self, model: nn.Module, watched: Iterable[torch.Tensor]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._model = unwrapped(model)
-        self._watched = _Memory(watched)
         self._tape: Tape | None = None
-        modules = list(self._model.modules())
         # Compilers and replicas would take the tape for part of the model.
-        self._can_tape = not any(
-            stateless_wrapper_child(module) in ("_orig_mod", "module")
-            or getattr(module, "_compiled_call_impl", None)
-            for module in modules
-        )
-        self._readers = set(filter(self._holds_watched, modules))
+        is_replicated = any(isinstance(part, nn.DataParallel) for part in self._model.modules())
+        self._can_tape = not (is_replicated or has_compiled_part(self._model))
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -57,15 +51,16 @@ class Replayer:
             for module in modules:
                 vars(module).pop("_call_impl", None)
 
-    def record(self, inputs: Any) -> "Tape":
-        """The first pass over a batch."""
-        tape = Tape(inputs, self._watched)
+    def record(self, inputs: Any, watched: "Watched", logits: torch.Tensor | None) -> "Tape":
+        """The first pass over a batch. If its `logits` are known, it ends at the cut."""
+        tape = Tape(inputs, watched, ends_at_cut=logits is not None)
         if self._can_tape:
-            output = self._run(tape)
-            tape.cut()
-        else:
+            with suppress(_Ended):
+                output = self._run(tape)
+                tape.cut()
+        elif logits is None:
             output = call(self._model, copied(inputs))
-        tape.logits = logits_of(output).clone()
+        tape.logits = logits_of(output).clone() if logits is None else logits
         return tape
 
     def verify(self, tapes: list["Tape"]) -> None:
@@ -109,13 +104,12 @@ class Replayer:
     ) -> Any:
         if self._tape is None:
             return run(*args, **kwargs)
-        return self._tape.step(module, partial(run, *args, **kwargs), module in self._readers)
+        reads = module in self._tape.watched.holders
+        return self._tape.step(module, partial(run, *args, **kwargs), reads)
 
-    def _holds_watched(self, module: nn.Module) -> bool:
-        """Such a module may read the tensor in ways that the tape cannot see."""
-        is_opaque = isinstance(module, torch.jit.ScriptModule)
-        tensors = [*module.parameters(recurse=is_opaque), *module.buffers(recurse=is_opaque)]
-        return any(map(self._watched.overlaps, tensors))
+
+class _Ended(BaseException):
+    """Leaves a pass early. No model catches it."""
 
 
 @dataclass
@@ -148,11 +142,11 @@ class Tape(TorchFunctionMode):
 
     logits: torch.Tensor
 
-    def __init__(self, inputs: Any, watched: "_Memory") -> None:
+    def __init__(self, inputs: Any, watched: "Watched", ends_at_cut: bool) -> None:
         super().__init__()
         self.inputs, self.working_inputs = inputs, copied(inputs)
         self.is_usable = False
-        self._watched = watched
+        self.watched, self._ends_at_cut = watched, ends_at_cut
         self._events: list[_Event] = []
         self._position = 0
         self._is_recording, self._is_busy = True, False
@@ -176,13 +170,15 @@ class Tape(TorchFunctionMode):
         if not tensors and func.__name__.startswith("_set"):  # a switch, such as of grad mode
             return run()
         reads = self._is_recording and func.__name__ not in _BLIND
-        return self.step(func, run, reads and any(map(self._watched.overlaps, tensors)))
+        return self.step(func, run, reads and any(map(self.watched.overlaps, tensors)))
 
     def step(self, key: object, run: Callable[[], Any], reads_watched: bool) -> Any:
         if self._is_recording:
             if not reads_watched:
                 return self._write(key, run)
             self.cut()
+            if self._ends_at_cut:
+                raise _Ended
         elif self._position < len(self._events):
             event = self._events[self._position]
             self._position += 1
@@ -199,7 +195,7 @@ class Tape(TorchFunctionMode):
         with self._unseen():
             alive = {id(t): t for weak in self._made if (t := weak.reference()) is not None}
             for tensor in alive.values():
-                if not self._watched.overlaps(tensor) and not isinstance(tensor, nn.Parameter):
+                if not self.watched.overlaps(tensor) and not isinstance(tensor, nn.Parameter):
                     self._saved.append([tensor, tensor.clone(), _version(tensor)])
             for event in self._events:
                 event.leaves = [x.resolve() if isinstance(x, _Weak) else x for x in event.leaves]
@@ -241,19 +237,31 @@ class Tape(TorchFunctionMode):
             self._is_busy = False
 
 
-class _Memory:
-    """The bytes of some tensors, to recognise them under any tie or view."""
+class Watched:
+    """The bytes of some tensors, to recognise them under any tie or view.
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    Attributes:
+        holders: the modules that own one, and so may read it in ways that a tape cannot see.
+    """
+
+    def __init__(self, model: nn.Module, tensors: Iterable[torch.Tensor]) -> None:
+        tensors = list(tensors)
+        self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._spans: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for tensor in filter(_is_plain, tensors):
             self._spans[tensor.untyped_storage().data_ptr()].append(_span(tensor))
+        self.holders = set(filter(self._is_held_by, model.modules()))
 
     def overlaps(self, tensor: torch.Tensor) -> bool:
         if not _is_plain(tensor) or (key := tensor.untyped_storage().data_ptr()) not in self._spans:
             return False
         start, stop = _span(tensor)
         return any(start < last and first < stop for first, last in self._spans[key])
+
+    def _is_held_by(self, module: nn.Module) -> bool:
+        is_opaque = isinstance(module, torch.jit.ScriptModule)
+        tensors = [*module.parameters(recurse=is_opaque), *module.buffers(recurse=is_opaque)]
+        return any(map(self.overlaps, tensors))
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

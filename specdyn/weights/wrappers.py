@@ -27,6 +27,13 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def has_compiled_part(model: nn.Module) -> bool:
+    return any(
+        is_a(module, "OptimizedModule") or getattr(module, "_compiled_call_impl", None)
+        for module in model.modules()
+    )
+
+
 def wrapped_path(module: nn.Module) -> str | None:
     """The path to the module that a wrapper stands for, or None if it is no wrapper."""
     if is_a(module, "PeftModel"):
