@@ -33,8 +33,20 @@ if TYPE_CHECKING:
     from specdyn.evaluation.comparison import best_of as best_of
     from specdyn.evaluation.comparison import evaluate as evaluate
     from specdyn.evaluation.datasets import load_images as load_images
+    from specdyn.evaluation.domains import load_domains as load_domains
+    from specdyn.evaluation.domains import rotated_mnist as rotated_mnist
     from specdyn.evaluation.models import Classifier as Classifier
     from specdyn.evaluation.models import load_classifier as load_classifier
+    from specdyn.nullspace.basis import Basis as Basis
+    from specdyn.nullspace.basis import load_basis as load_basis
+    from specdyn.nullspace.energy import occupancy as occupancy
+    from specdyn.nullspace.fitting import fit_bases as fit_bases
+    from specdyn.nullspace.fitting import fit_basis as fit_basis
+    from specdyn.nullspace.history import sweep_checkpoints as sweep_checkpoints
+    from specdyn.nullspace.projection import export_projected as export_projected
+    from specdyn.nullspace.projection import projected as projected
+    from specdyn.nullspace.selection import select_projection as select_projection
+    from specdyn.nullspace.sweep import sweep_ranks as sweep_ranks
     from specdyn.recording.recorder import Recorder as Recorder
     from specdyn.recording.run import Run as Run
     from specdyn.recording.run import open_run as open_run
@@ -49,6 +61,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that `import specdyn` loads no heavy library.
 _HOMES = {
+    "Basis": "nullspace.basis",
     "Classifier": "evaluation.models",
     "GavishDonoho": "editing.edits",
     "JamesStein": "editing.edits",
@@ -63,21 +76,32 @@ _HOMES = {
     "edit_weight": "editing.updates",
     "edited": "editing.apply",
     "evaluate": "evaluation.comparison",
+    "export_projected": "nullspace.projection",
+    "fit_bases": "nullspace.fitting",
+    "fit_basis": "nullspace.fitting",
     "fit_sphere": "trajectories.labelled",
     "james_stein": "editing.updates",
     "james_stein_vectors": "editing.stored",
     "layer_table": "summaries",
+    "load_basis": "nullspace.basis",
     "load_cifar10": "evaluation.cifar",
     "load_cifar100": "evaluation.cifar",
     "load_classifier": "evaluation.models",
+    "load_domains": "evaluation.domains",
     "load_images": "evaluation.datasets",
+    "occupancy": "nullspace.energy",
     "open_run": "recording.run",
+    "projected": "nullspace.projection",
     "random_walk_baseline": "trajectories.labelled",
+    "rotated_mnist": "evaluation.domains",
     "save_edited": "editing.apply",
+    "select_projection": "nullspace.selection",
     "spectrum": "spectra.decompose",
     "sphere_table": "summaries",
+    "sweep_checkpoints": "nullspace.history",
     "sweep_edits": "editing.sweep",
     "sweep_james_stein": "editing.sweep",
+    "sweep_ranks": "nullspace.sweep",
     "trajectory_pca": "trajectories.labelled",
 }
 _MODULES = {"plots": "plots", "priors": "editing.priors"}

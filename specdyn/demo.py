@@ -1,4 +1,4 @@
-"""Train a small MLP on scikit-learn's digits, record it, correct it, and draw what happened."""
+"""Train a small MLP on scikit-learn's digits, record it, and try each analysis on it."""
 
 import os
 from collections import OrderedDict
@@ -16,6 +16,9 @@ from specdyn import plots
 from specdyn._checks import whole_number
 from specdyn.editing.sweep import sweep_james_stein
 from specdyn.errors import StoreError
+from specdyn.evaluation.domains import rotated
+from specdyn.nullspace.fitting import fit_bases
+from specdyn.nullspace.study import Study, run_study
 from specdyn.recording.recorder import Recorder
 from specdyn.recording.run import Run, open_run
 from specdyn.summaries import bias_table, sphere_table
@@ -26,6 +29,8 @@ _BATCH = 64
 _TEST_IMAGES = 360
 _QS = (0, 1, 2, 4, 8)
 
+Batch = tuple[torch.Tensor, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class DemoResult:
@@ -34,6 +39,7 @@ class DemoResult:
     bias: xr.Dataset
     figures: list[Path]
     james_stein: xr.Dataset
+    nullspace: Study
 
 
 def digits_mlp() -> nn.Module:
@@ -57,7 +63,7 @@ def run_demo(
         raise StoreError(f"{folder / 'run'} already exists; remove it or choose another folder")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(whole_number("seed", seed, 0))
-        model, test_batch = _train(folder / "run", progress)
+        model, train_batch, test_batch = _train(folder / "run", progress)
     run = open_run(folder / "run")
 
     layer, path = run["fc1"], run.trajectory("fc1")
@@ -68,15 +74,30 @@ def run_demo(
     figures["bias"] = plots.bias_figure(trajectory_pca(layer.bias))
     sweep = sweep_james_stein(model, [test_batch], q=_QS, controls=True, seed=seed)
     figures["james_stein"] = plots.james_stein_figure(sweep)
+    study = _project(model, train_batch, test_batch, seed)
+    choice = study.selections["held_out"]
+    figures["nullspace"] = plots.nullspace_figure(study.sweep, study.occupancy, choice)
     files = [plots.save(figure, folder / f"{name}.png") for name, figure in figures.items()]
     spheres = [sphere_table(run, dim=dim, seed=seed) for dim in (2, 1)]
-    return DemoResult(run, spheres, bias_table(run), files, sweep)
+    return DemoResult(run, spheres, bias_table(run), files, sweep, study)
 
 
-def _train(
-    path: Path, progress: Callable[[int], object] | None
-) -> tuple[nn.Module, tuple[torch.Tensor, torch.Tensor]]:
-    """The trained model, and the test images with their labels."""
+def _project(model: nn.Module, train: Batch, test: Batch, seed: int) -> Study:
+    """Choose a projection on half of the test digits at one angle, and try it on the others."""
+
+    def turned(part: slice, degrees: int) -> list[Batch]:
+        return [(rotated(test[0][part].view(-1, 1, 8, 8), degrees).flatten(1), test[1][part])]
+
+    half = _TEST_IMAGES // 2
+    domains = {"train": [train], "upright": [test]}
+    domains |= {"15°": turned(slice(half), 15), "25°": turned(slice(half, None), 25)}
+    methods = ["pca", "jacobian", "random"]
+    bases = fit_bases(model, [train], ["input", "relu1", "relu2"], methods, seed=seed)
+    return run_study(model, bases, domains, ["15°"], "train", "upright")
+
+
+def _train(path: Path, progress: Callable[[int], object] | None) -> tuple[nn.Module, Batch, Batch]:
+    """The trained model, with its training and test images."""
     pixels, classes = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(classes).long()
     test, train = torch.randperm(len(images)).tensor_split([_TEST_IMAGES])
@@ -102,4 +123,4 @@ def _train(
             recorder.snapshot(epoch * batches, metrics())
             if progress:
                 progress(1)
-    return model, (images[test], labels[test])
+    return model, (images[train], labels[train]), (images[test], labels[test])

@@ -11,6 +11,7 @@ from typer import Option
 import specdyn
 from specdyn.cli import views
 from specdyn.cli.james_stein import js
+from specdyn.cli.nullspace import FolderLists, nullspace
 from specdyn.cli.options import Json, Layers, Plot, RunPath, Seed, Side, Start, Stop
 from specdyn.cli.output import emit, progress_bar, say
 from specdyn.errors import SpecdynError, listing
@@ -46,7 +47,7 @@ def demo(
     seed: Seed = 0,
     json: Json = False,
 ) -> None:
-    """Train a small MLP on digits, record it, fit spheres, correct it and draw figures."""
+    """Train a small MLP on digits, record it, and try each analysis on it."""
     from specdyn.demo import EPOCHS, run_demo
 
     with progress_bar("Training", EPOCHS) as advance:
@@ -138,6 +139,7 @@ def bias(
 
 
 app.command()(js)
+app.command(cls=FolderLists)(nullspace)
 
 
 def _only(names: list[str]) -> str:

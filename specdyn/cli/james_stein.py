@@ -9,7 +9,7 @@ from typer import Option
 import specdyn
 from specdyn.cli import options
 from specdyn.cli.options import Side
-from specdyn.cli.output import Record, emit, print_table, progress_bar, say
+from specdyn.cli.output import Record, emit, interval, print_table, progress_bar, say
 from specdyn.errors import SpecdynError, listing
 
 if TYPE_CHECKING:
@@ -197,7 +197,4 @@ def _verdict(best: Record, choosing: int) -> str:
 
 def _change(row: Record, metric: str) -> str:
     scale, digits = (1, 4) if metric == "loss" else (100, 2)
-    change, low, high = (
-        f"{scale * row[f'{metric}_change{end}']:+z.{digits}f}" for end in ("", "_low", "_high")
-    )
-    return f"{change} [{low}, {high}]"
+    return interval(row, f"{metric}_change", scale, digits)

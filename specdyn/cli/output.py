@@ -39,6 +39,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     Console(width=_UNLIMITED_WIDTH).print(table)
 
 
+def interval(row: Record, name: str, scale: float, digits: int) -> str:
+    """A change with the ends of its interval, which the row holds as `_low` and `_high`."""
+    change, low, high = (f"{scale * row[name + end]:+z.{digits}f}" for end in ("", "_low", "_high"))
+    return f"{change} [{low}, {high}]"
+
+
 def emit(document: Record, show: Callable[[Record], None], as_json: bool) -> None:
     if as_json:
         print(json.dumps(_strict(document), indent=2))
@@ -47,7 +53,7 @@ def emit(document: Record, show: Callable[[Record], None], as_json: bool) -> Non
 
 
 @contextmanager
-def progress_bar(description: str, total: int) -> Iterator[Callable[[float], None]]:
+def progress_bar(description: str, total: int | None) -> Iterator[Callable[[float], None]]:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(description, total=total)

@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from specdyn.cli.james_stein import show_sweep, sweep_document
+from specdyn.cli.nullspace import show_study, study_document
 from specdyn.cli.output import Record, print_table, say
 from specdyn.errors import listing
 
@@ -125,6 +126,7 @@ def demo_document(result: "DemoResult") -> Record:
         "spheres": list(map(table_document, result.spheres)),
         "bias": table_document(result.bias),
         "james_stein": sweep_document(result.james_stein),
+        "nullspace": study_document(result.nullspace),
         "figures": list(map(str, result.figures)),
     }
 
@@ -139,6 +141,8 @@ def show_demo(demo: Record) -> None:
     show_bias(demo["bias"])
     say("")
     show_sweep(demo["james_stein"])
+    say("", "Nullspace projection, with the test digits rotated")
+    show_study(demo["nullspace"])
     say("", f"Run: {demo['run']}", f"Figures: {', '.join(demo['figures'])}")
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from specdyn.errors import SpecdynError
 from specdyn.evaluation.passes import batches, call, copied, evaluating
 from specdyn.spectra.decompose import spectrum
+from specdyn.spectra.source import widened
 from specdyn.weights.discovery import named_layers
 from specdyn.weights.effective import base_layer
 from specdyn.weights.wrappers import is_a, unwrapped
@@ -29,7 +30,7 @@ def input_directions(
 
     def add(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for rows in _rows(base_layer(module), next(iter((*args, *kwargs.values())))):
-            rows = rows.to(rows.device if rows.is_cuda else "cpu").double()  # MPS has no float64
+            rows = widened(rows)
             if name not in moments:
                 moments[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
             moments[name].addmm_(rows.T, rows)

@@ -1,7 +1,7 @@
 """A loader of labelled images for a classifier, from any layout that specdyn knows."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from specdyn.evaluation.images import image_size, read_image
 from specdyn.evaluation.labels import are_imagenet_r, inferred_indices, listed_indices, text_lines
 from specdyn.evaluation.layouts import find_images, has_training_split
 from specdyn.evaluation.models import Classifier, Preprocess, as_classifier
-from specdyn.evaluation.passes import call, evaluating, logits_of, placed
+from specdyn.evaluation.passes import Loader, call, evaluating, logits_of, placed
 
 PathLike = str | os.PathLike[str]
 
@@ -68,6 +68,8 @@ def load_images(
         data = Images(np.array(found.files), targets, classifier.preprocess)
         if are_imagenet_r(found.names) if restrict is None else restrict:
             data.scored_classes = sorted(set(indices))
+        if indices == list(range(outputs)) and not all(map(str.isdecimal, found.names)):
+            data.class_to_idx = dict(zip(found.names, indices, strict=True))
 
     on_cpu = device.type == "cpu"
     if batch_size is None:
@@ -75,7 +77,7 @@ def load_images(
         batch_size = min(max(entries // example.numel(), 1), _LARGEST_BATCH)
     if workers is None:  # on the CPU, the model already keeps every core busy
         workers = 0 if on_cpu else min(8, (os.cpu_count() or 1) - 1)
-    return _Loader(
+    return Loader(
         data,
         whole_number("batch_size", batch_size, 1),
         num_workers=whole_number("workers", workers, 0),
@@ -97,26 +99,25 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
     Attributes:
         images: paths, or (N, 3, height, width) bytes.
         scored_classes: the only outputs that compete in an evaluation, or None for all.
+        class_to_idx: as in torchvision, where sorted names are the outputs.
     """
 
     images: np.ndarray
     labels: np.ndarray
     preprocess: Preprocess
     scored_classes: list[int] | None = None
+    class_to_idx: dict[str, int] | None = None
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return self.preprocess(self.image(index)), int(self.labels[index])
-
-    def __getitems__(self, indices: list[int]) -> Any:
+    def __getitem__(self, index: int) -> Any:
         try:
-            return [self[index] for index in indices]
+            return self.preprocess(self.image(index)), int(self.labels[index])
         except SpecdynError as error:
             if torch.utils.data.get_worker_info() is None:
                 raise
-            return error  # raised in a worker, it would arrive wrapped in a traceback
+            return error  # for the loader to raise
 
     def image(self, index: int) -> Image.Image:
         if self.images.ndim == 1:
@@ -124,17 +125,9 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
         return Image.fromarray(self.images[index].transpose(1, 2, 0))
 
 
-class _Loader(DataLoader[Any]):
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        for batch in super().__iter__():
-            if isinstance(batch, SpecdynError):
-                raise batch
-            yield batch
-
-
 def _collate(examples: Any) -> Any:
-    if isinstance(examples, SpecdynError):
-        return examples
+    if errors := [example for example in examples if isinstance(example, SpecdynError)]:
+        return errors[0]
     if len(shapes := sorted({tuple(tensor.shape) for tensor, _ in examples})) > 1:
         return SpecdynError(
             f"images come out as {shapes[0]} and {shapes[1]}; `preprocess` must resize"

@@ -24,7 +24,7 @@ def text_lines(file: Path) -> list[str]:
 
 
 def are_imagenet_r(names: Iterable[str]) -> bool:
-    ids = " ".join(sorted(map(_key, names)))
+    ids = " ".join(sorted(map(class_key, names)))
     return hashlib.sha256(ids.encode()).hexdigest().startswith(_IMAGENET_R_DIGEST)
 
 
@@ -35,11 +35,11 @@ def listed_indices(names: Sequence[str], classes: Sequence[str], outputs: int) -
             f"{len(classes)} classes are listed, but the model has {outputs} outputs"
         )
     known = _positions(classes)
-    if unknown := [name for name in names if _key(name) not in known]:
+    if unknown := [name for name in names if class_key(name) not in known]:
         raise SpecdynError(
             f"these are missing from the classes, or there twice: {listing(unknown)}"
         )
-    return [known[_key(name)] for name in names]
+    return [known[class_key(name)] for name in names]
 
 
 def inferred_indices(
@@ -47,20 +47,22 @@ def inferred_indices(
 ) -> list[int]:
     """Match sorted class names to outputs: by the model's `own` names, by number, or by order."""
     known = _positions(own if own is not None and len(own) == outputs else ())
-    if all(_key(name) in known for name in names):
-        return [known[_key(name)] for name in names]
+    if all(class_key(name) in known for name in names):
+        return [known[class_key(name)] for name in names]
     is_complete = len(names) == outputs
     if all(name.isdecimal() for name in names):
         return _numbered(names, outputs, in_folders)
     if not is_complete and outputs == IMAGENET_CLASSES and all(map(_WORDNET_ID.match, names)):
         return listed_indices(names, _imagenet_ids(), outputs)
     if not is_complete:
-        odd = [name for name in names if _key(name) not in known and not _WORDNET_ID.match(name)]
+        odd = [
+            name for name in names if class_key(name) not in known and not _WORDNET_ID.match(name)
+        ]
         raise SpecdynError(
             f"the data has {len(names)} classes ({listing(odd or names, most=4)}) and the model "
             f"{outputs} outputs; give the name of each output as `classes`"
         )
-    moved = [name for index, name in enumerate(names) if known.get(_key(name), index) != index]
+    moved = [name for index, name in enumerate(names) if known.get(class_key(name), index) != index]
     if moved:
         raise SpecdynError(
             f"only some classes have the model's names, and sorting would mislabel "
@@ -96,11 +98,11 @@ def _imagenet_ids() -> list[str]:
 
 
 def _positions(classes: Sequence[str]) -> dict[str, int]:
-    counts = Counter(keys := [_key(str(name)) for name in classes])
+    counts = Counter(keys := [class_key(str(name)) for name in classes])
     return {key: index for index, key in enumerate(keys) if counts[key] == 1}
 
 
-def _key(name: str) -> str:
+def class_key(name: str) -> str:
     """Without what differs between a list and a folder: "n01440764 tench", "Pickup_truck"."""
     name = name.strip('"').casefold()
     return match[0] if (match := _WORDNET_ID.match(name)) else name.replace("_", " ")

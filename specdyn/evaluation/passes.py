@@ -1,12 +1,13 @@
 """Feed a loader's batches to a model, and leave the model as it was."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 
 from specdyn.errors import SpecdynError
 
@@ -26,6 +27,58 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         finally:
             for module, training in modes.items():
                 module.training = training
+
+
+@contextmanager
+def differentiating(model: nn.Module) -> Iterator[None]:
+    """Gradients for tensors that ask for them, and so none for the layers before those."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        # cuDNN's recurrent kernels have no backward pass in eval mode.
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+        with torch.enable_grad(), torch.backends.cudnn.flags() if is_recurrent else nullcontext():
+            yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+def reshuffled(loader: Any, generator: torch.Generator) -> Iterable[Any]:
+    """The same examples in random order, as far as the kind of loader allows."""
+    if isinstance(loader, Sequence):
+        return (
+            loader[index] for index in torch.randperm(len(loader), generator=generator).tolist()
+        )
+    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    if not is_indexed or loader.batch_size is None:
+        return loader
+    sampler = SubsetRandomSampler(list(loader.sampler), generator)
+    return with_dataset(loader, loader.dataset, sampler)
+
+
+def with_dataset(loader: DataLoader[Any], data: Any, sampler: Any = None) -> DataLoader[Any]:
+    """A loader of other examples, which batches them in the same way."""
+    return Loader(
+        data,
+        loader.batch_size,
+        sampler=sampler,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        generator=torch.Generator(),
+    )
+
+
+class Loader(DataLoader[Any]):
+    """Raises the errors that its batches hand over. A worker's own would come with a traceback."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        for batch in super().__iter__():
+            if isinstance(batch, SpecdynError):
+                raise batch
+            yield batch
 
 
 def batches(

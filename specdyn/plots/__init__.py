@@ -6,7 +6,20 @@ Nothing here shows a window or changes matplotlib's settings.
 """
 
 from specdyn.plots.canvas import save
-from specdyn.plots.figures import bias_figure, james_stein_figure, spectrum_figure, sphere_figure
+from specdyn.plots.figures import (
+    bias_figure,
+    james_stein_figure,
+    nullspace_figure,
+    spectrum_figure,
+    sphere_figure,
+)
+from specdyn.plots.nullspace import (
+    plot_accuracy_over_training,
+    plot_layer_ranks,
+    plot_occupancy,
+    plot_partial_projection,
+    plot_ranks,
+)
 from specdyn.plots.paths import plot_pca, plot_pca_shares
 from specdyn.plots.spectra import plot_singular_values, plot_spectrum
 from specdyn.plots.spheres import plot_baseline, plot_residual, plot_sphere
@@ -15,10 +28,16 @@ from specdyn.plots.sweeps import plot_james_stein
 __all__ = [
     "bias_figure",
     "james_stein_figure",
+    "nullspace_figure",
+    "plot_accuracy_over_training",
     "plot_baseline",
     "plot_james_stein",
+    "plot_layer_ranks",
+    "plot_occupancy",
+    "plot_partial_projection",
     "plot_pca",
     "plot_pca_shares",
+    "plot_ranks",
     "plot_residual",
     "plot_singular_values",
     "plot_spectrum",

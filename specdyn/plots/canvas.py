@@ -15,6 +15,7 @@ from specdyn.errors import SpecdynError
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
+YELLOW, SKY = "#E69F00", "#56B4E9"
 GREY = "#B4B9C0"
 
 
@@ -33,6 +34,16 @@ def axes_or_new(ax: Axes | None, projection: str | None = None) -> Any:
 def set_title(ax: Axes, *parts: str | None) -> None:
     # A layer's name is text, even when it holds dollar signs.
     ax.set_title(": ".join(filter(None, parts)), fontsize="medium", parse_math=False)
+
+
+def draw_band(ax: Axes, x: Any, y: Any, low: Any, high: Any, colour: str, label: str) -> None:
+    ax.plot(x, y, ".-", color=colour, label=label)
+    ax.fill_between(x, low, high, color=colour, alpha=0.16, linewidth=0)
+
+
+def add_legend(ax: Axes) -> None:
+    for text in ax.legend(frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)
 
 
 def step_colours(steps: np.ndarray) -> ScalarMappable:

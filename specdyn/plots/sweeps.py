@@ -8,7 +8,16 @@ from matplotlib.ticker import MaxNLocator
 
 from specdyn._checks import one_of
 from specdyn.errors import SpecdynError, listing
-from specdyn.plots.canvas import BLUE, GREEN, GREY, PINK, axes_or_new, set_title
+from specdyn.plots.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    PINK,
+    add_legend,
+    axes_or_new,
+    draw_band,
+    set_title,
+)
 
 _AXES = {"top1": "top-1 accuracy (%)", "top5": "top-5 accuracy (%)", "loss": "loss"}
 _CONTROLS = {"removed": ("top q removed", GREEN), "random": ("random vectors", PINK)}
@@ -33,8 +42,9 @@ def plot_james_stein(
 
     def draw(curve: xr.Dataset, name: str, label: str, colour: str) -> None:
         low, high = (scale * (baseline + curve[f"{name}_change_{end}"]) for end in ("low", "high"))
-        axes.plot(sweep.q, scale * curve[name], ".-", color=colour, label=label)
-        axes.fill_between(sweep.q, low, high, color=colour, alpha=0.16, linewidth=0)
+        if metric != "loss":
+            low, high = low.clip(0, 100), high.clip(0, 100)
+        draw_band(axes, sweep.q, scale * curve[name], low, high, colour, label)
 
     axes.axhline(scale * baseline, color=GREY, linestyle="--", label="unedited")
     draw(sweep, metric, f"James–Stein, {100 * sweep.attrs['level']:g}% band", BLUE)
@@ -44,7 +54,7 @@ def plot_james_stein(
     axes.set(xlabel="q, the vectors corrected", ylabel=_AXES[metric])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.ticklabel_format(axis="y", useOffset=False)
-    axes.legend(frameon=False, fontsize="small")
+    add_legend(axes)
     layers = listing(sweep.layer.values.tolist(), most=3)
     set_title(axes, layers, f"{sweep.sizes['example']:,} examples")
     return axes

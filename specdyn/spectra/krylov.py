@@ -82,7 +82,8 @@ class _Rows:
                 total += np.matmul(vectors @ block.T, block, out=term)
             return total
 
-        return np.sum(self._run([partial(product, part) for part in self._parts]), 0, np.float64)
+        totals = self._run([partial(product, part) for part in self._parts])
+        return sum(totals, np.zeros(vectors.shape))
 
     def _blocks(self, part: np.ndarray, single: bool = False) -> Iterator[np.ndarray]:
         height = max(64, _BLOCK_ENTRIES // self.width)

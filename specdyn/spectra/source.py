@@ -34,6 +34,11 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     return None
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In float64, on the CPU unless it is on CUDA, as MPS has none."""
+    return tensor.to(tensor.device if tensor.is_cuda else "cpu").double()
+
+
 class MatrixSource(Protocol):
     """A matrix that may have to be computed or copied, and so is not held."""
 

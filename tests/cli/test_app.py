@@ -19,6 +19,7 @@ def test_demo(cli, tmp_path):
         "circle",
         "bias",
         "james_stein",
+        "nullspace",
     }
     assert f"Unedited: top-1 {run.metrics.test_accuracy[-1]:.2%}" in printed
     before = files_of(tmp_path)

@@ -5,16 +5,14 @@ import weakref
 
 import numpy as np
 import pytest
-import timm
 import torch
-import torchvision
-import transformers
 from torch import nn
 
 import specdyn
 from specdyn.evaluation import outcomes
 from specdyn.evaluation.passes import logits_of
 from tests.helpers import DEVICES
+from tests.networks import Toy, control_flow, convnext, count_calls, densenet, in_place, resnet, vit
 
 EDITS = {
     "js": specdyn.JamesStein(2),
@@ -40,33 +38,6 @@ def assert_matches_whole_passes(model, layers, shape=(8,), device="cpu", classes
     assert np.abs(sweep.example_loss - sweep.baseline_example_loss).max() > 1e-4
 
 
-def count_calls(module):
-    calls = []
-    module.register_forward_hook(lambda *_: calls.append(1))
-    return calls
-
-
-def vit():
-    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
-    config = transformers.ViTConfig(
-        num_hidden_layers=2, image_size=32, num_labels=4, initializer_range=0.3, **sizes
-    )
-    return transformers.ViTForImageClassification(config)
-
-
-def convnext():
-    sizes = {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16)}
-    return timm.create_model("convnext_atto", num_classes=4, ls_init_value=1.0, **sizes)
-
-
-def resnet():
-    return torchvision.models.resnet18(num_classes=4)
-
-
-def densenet():
-    return torchvision.models.DenseNet(4, (2, 2), 8, num_classes=4)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("make", "layers"),
@@ -84,36 +55,6 @@ def test_real_architectures_run_their_start_once_a_batch(make, layers, device):
     calls = count_calls(next(m for m in model.modules() if isinstance(m, nn.Conv2d)))
     assert_matches_whole_passes(model, layers, (3, 32, 32), device)
     assert len(calls) == 3 + 3 * len(EDITS)  # the sweep's, and those of the check itself
-
-
-class Toy(nn.Module):
-    def __init__(self, forward):
-        super().__init__()
-        self.a, self.b, self.c, self.head = (nn.Linear(8, size) for size in (8, 8, 8, 4))
-        self.relu, self.run = nn.ReLU(inplace=True), forward
-
-    def forward(self, x):
-        return self.run(self, x)
-
-
-def in_place(self, x):
-    x -= 1
-    h = self.a(x)
-    before = h.mean(dim=1, keepdim=True)
-    view = self.relu(h)[:, :4]
-    h += self.b(h)
-    x *= 2
-    return self.head(h + x) + before + view
-
-
-def control_flow(self, x):
-    h = self.a(x)
-    if h.sum() > 0:
-        h = self.c(h)
-    for _ in range(int(h.abs().max().item() * 2)):
-        h = h.tanh()
-    out = self.b(h)
-    return self.head(self.c(out) if out[0, 0] > 0.1 else out - h)
 
 
 def early_functional_use(self, x):

@@ -1,0 +1,1 @@
+"""Project features onto the directions that training occupied, and see what that wins."""

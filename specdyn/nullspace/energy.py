@@ -1,0 +1,121 @@
+"""Occupancy: how much of a domain's feature energy lies where training left little."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from scipy.stats import rankdata
+from torch import nn
+
+from specdyn.errors import SpecdynError, listing
+from specdyn.evaluation.domains import checked_domains
+from specdyn.evaluation.outcomes import Progress
+from specdyn.evaluation.passes import batches, call, copied, evaluating, logits_of
+from specdyn.nullspace.basis import Basis, checked_bases
+from specdyn.nullspace.features import checked_rows, mean_of, padding_mask
+from specdyn.nullspace.sites import Site
+from specdyn.spectra.source import widened
+
+
+def occupancy(
+    model: nn.Module,
+    bases: Basis | list[Basis],
+    domains: Mapping[str, Iterable[Any]],
+    reference: str | None = None,
+    *,
+    variance: float = 0.99,
+    rank: int | None = None,
+    progress: Progress = None,
+) -> xr.Dataset:
+    """The share of ‖z − μ‖² outside the training subspace, for each layer and domain. No labels.
+
+    Args:
+        bases: where a layer has several, its PCA basis is taken, or else its first.
+        reference: the domain of unshifted images, best ones that the fit did not see.
+        variance, rank: the subspace holds this share of the training variance, or has this rank.
+
+    Returns:
+        `occupancy(layer, domain)`; `auroc(layer, domain)`, the chance that one of the domain's
+        examples has a larger share than one of the reference's, or NaN without a reference;
+        `example_occupancy(layer, example)` with `example_domain`; and each `subspace_rank`.
+    """
+    domains, chosen = checked_domains(domains, same_classes=False), dict[str, Basis]()
+    for basis in checked_bases(bases):
+        if basis.method == "pca" or basis.layer not in chosen:
+            chosen[basis.layer] = basis
+    if reference is not None and reference not in domains:
+        raise SpecdynError(f"the reference {reference!r} is not among {listing(list(domains))}")
+    if not isinstance(variance, Real) or not 0 < float(variance) <= 1:
+        raise SpecdynError(f"variance must be above 0 and at most 1, not {variance!r}")
+    ranks = {
+        basis: basis.rank_for(variance) if rank is None else basis.checked_rank(rank)
+        for basis in chosen.values()
+    }
+    energies = {name: _energies(model, ranks, data, progress) for name, data in domains.items()}
+    shares = {name: _share(*energy) for name, energy in energies.items()}
+    pooled = np.column_stack([_share(*energy.sum(axis=2)) for energy in energies.values()])
+    aurocs = np.full_like(pooled, np.nan)
+    if reference is not None:
+        aurocs = np.column_stack([auroc(share, shares[reference]) for share in shares.values()])
+    owners = np.repeat(list(domains), [share.shape[1] for share in shares.values()])
+    return xr.Dataset(
+        {
+            "occupancy": (("layer", "domain"), pooled),
+            "auroc": (("layer", "domain"), aurocs),
+            "example_occupancy": (("layer", "example"), np.hstack(list(shares.values()))),
+            "subspace_rank": ("layer", list(ranks.values())),
+        },
+        {"layer": list(chosen), "domain": list(domains), "example_domain": ("example", owners)},
+        {"reference": reference or ""},
+    )
+
+
+def auroc(shifted: np.ndarray, unshifted: np.ndarray) -> np.ndarray:
+    """Mann and Whitney's share of pairs, along the last axis, with ties as halves.
+
+    >>> auroc(np.array([2, 3]), np.array([1, 2])).item()
+    0.875
+    """
+    count, others = shifted.shape[-1], unshifted.shape[-1]
+    ranks = rankdata(np.concatenate([shifted, unshifted], axis=-1), axis=-1)
+    return (ranks[..., :count].mean(axis=-1) - (count + 1) / 2) / others
+
+
+def _share(outside: np.ndarray, total: np.ndarray) -> np.ndarray:
+    return outside / np.where(total == 0, 1, total)
+
+
+def _energies(
+    model: nn.Module, ranks: dict[Basis, int], loader: Iterable[Any], progress: Progress
+) -> np.ndarray:
+    """(2, layer, example): the energy outside the subspace, and in all."""
+    found: dict[Basis, list[list[float]]] = {basis: [] for basis in ranks}
+    parts = {b: (mean_of(b), torch.from_numpy(b.vectors[:, :rank])) for b, rank in ranks.items()}
+
+    def observe(basis: Basis, features: torch.Tensor) -> torch.Tensor:
+        rows = widened(checked_rows(features, parts[basis][0], basis.axes, basis.layer))
+        mean, kept = parts[basis] = (parts[basis][0].to(rows), parts[basis][1].to(rows))
+        centred = rows - mean
+        if (mask := padding_mask(inputs, rows)) is not None:
+            centred[~mask.to(rows.device)] = 0
+        total, inside = (part.square().flatten(1).sum(dim=1) for part in (centred, centred @ kept))
+        found[basis] += torch.stack([(total - inside).clamp(min=0), total], dim=1).tolist()
+        return features
+
+    with evaluating(model), ExitStack() as stack:
+        for basis in ranks:
+            site = Site(model, basis.layer)
+            stack.enter_context(site.intercepted(partial(observe, basis)))
+        examples = 0
+        for inputs, _ in batches(model, loader, labelled=False):
+            examples += (size := len(logits_of(call(site.root, copied(inputs)))))
+            if missed := [basis.layer for basis in ranks if len(found[basis]) != examples]:
+                raise SpecdynError(f"layer {missed[0]!r} does not see every example")
+            if progress:
+                progress(size)
+    return np.array(list(found.values())).transpose(2, 0, 1)

@@ -1,0 +1,182 @@
+"""Fit bases from K×K moments, streaming over the training data."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from specdyn._checks import layer_patterns, matching_layers, one_of, whole_number
+from specdyn.errors import SpecdynError, about_layer
+from specdyn.evaluation.outcomes import Progress
+from specdyn.evaluation.passes import batches, call, copied, differentiating, evaluating, logits_of
+from specdyn.nullspace import low_rank, optimizing
+from specdyn.nullspace.basis import METHODS, Axes, Basis
+from specdyn.nullspace.features import channels_last, padding_mask
+from specdyn.nullspace.moments import Moments, leading_first
+from specdyn.nullspace.sites import INPUT, Site, module_paths
+from specdyn.nullspace.survey import Survey
+from specdyn.spectra.source import widened
+
+Layers = str | Iterable[str] | None
+
+MAX_WIDTH = 16_384  # each K×K float64 matrix then takes 2 GB
+
+
+def fit_basis(
+    model: nn.Module, layer: str, loader: Iterable[Any], method: str = "pca", **options: Any
+) -> Basis:
+    """An ordered basis of the features at one layer. The options are those of `fit_bases`.
+
+    Args:
+        layer: a module's name, for its output, or "input".
+        loader: training batches. Only "optimized" needs their labels.
+        method: "random", "pca", "jacobian", "low_rank" or "optimized".
+    """
+    one_of("method", method, METHODS)
+    return fit_bases(model, loader, [Site(model, layer).name], [method], **options)[0]
+
+
+def fit_bases(
+    model: nn.Module,
+    loader: Iterable[Any],
+    layers: Layers = None,
+    methods: str | Iterable[str] = "pca",
+    *,
+    channel_axis: int | None = None,
+    consumer: str | Iterable[str] | None = None,
+    steps: int = optimizing.STEPS,
+    objective: str = "sampled",
+    seed: int = 0,
+    progress: Progress = None,
+) -> list[Basis]:
+    """A basis for each method at each layer. All but the optimising shares one pass.
+
+    Args:
+        layers: names or globs; by default about five, from early to last.
+        channel_axis: 1 or −1, where the model leaves it ambiguous.
+        consumer: for "low_rank", the layers to truncate; by default those that read the features
+            directly. With several `layers`, one that nothing reads directly gets no such basis.
+        steps: of the "optimized" method, each on at least 32 examples.
+        objective: its "sampled" ranks, one pass a step; or the published "full" sum, K passes.
+        progress: called with the number of examples just finished.
+    """
+    methods = list(dict.fromkeys([methods] if isinstance(methods, str) else methods))
+    for method in methods or [""]:
+        one_of("method", method, METHODS)
+    one_of("objective", objective, optimizing.OBJECTIVES)
+    steps, seed = whole_number("steps", steps, 1), whole_number("seed", seed, 0)
+    if "optimized" in methods and isinstance(loader, Iterator):
+        raise SpecdynError("the optimised basis passes over the data again, so give no iterator")
+    with evaluating(model):
+        stream = (inputs for inputs, _ in batches(model, loader, labelled="optimized" in methods))
+        survey = Survey(model, first := next(stream))
+        names = survey.default_layers() if layers is None else _matching(model, layers)
+        sites = [Site(model, name) for name in names]
+        axes = {site: survey.axes(site, channel_axis) for site in sites}
+        if (widest := max(survey.width(site, axes[site]) for site in sites)) > MAX_WIDTH:
+            raise SpecdynError(f"a basis takes at most {MAX_WIDTH:,} channels, not {widest:,}")
+        truncated = {}
+        if "low_rank" in methods:
+            truncated = low_rank.consumers_by_site(survey, axes, consumer)
+        features, gradients = _gather(
+            axes, chain([first], stream), "jacobian" in methods, seed, progress
+        )
+
+        bases = []
+        for site in sites:
+            with about_layer(site.name):
+                mean, covariance = features.pop(site).mean_and_covariance()
+            mean = np.moveaxis(mean, -1, 0).copy() if axes[site].channel == 1 else mean
+            variances, principal = leading_first(covariance)
+            pca = Basis(site.name, "pca", principal, mean, variances, axes[site])
+            for method in methods:
+                consumers = truncated.get(site, ()) if method == "low_rank" else ()
+                if method == "pca":
+                    bases.append(pca)
+                    continue
+                if method == "random":
+                    draws = np.random.default_rng(seed).standard_normal(principal.shape)
+                    vectors = optimizing.orthonormal(torch.from_numpy(draws)).numpy()
+                elif method == "jacobian":
+                    with about_layer(site.name):
+                        vectors = leading_first(gradients.pop(site).uncentred())[1]
+                elif method == "optimized":
+                    vectors = optimizing.optimize(
+                        site, pca, loader, steps, objective, seed, progress
+                    )
+                elif consumers:
+                    vectors = low_rank.shared_vectors(model, consumers, pca.width)
+                else:
+                    continue
+                along = (principal.T @ vectors) ** 2
+                changes = {
+                    "vectors": vectors,
+                    "variances": variances @ along,
+                    "consumers": consumers,
+                }
+                bases.append(replace(pca, method=method, **changes))
+    return bases
+
+
+def optimizing_examples(model: nn.Module, loader: Iterable[Any], layers: Layers) -> int:
+    """What the "optimized" method adds to the progress of `fit_bases`, at its default steps."""
+    if layers is None:
+        with evaluating(model):
+            layers = Survey(model, next(batches(model, loader))[0]).default_layers()
+    return len(_matching(model, layers)) * optimizing.STEPS * optimizing.STEP_EXAMPLES
+
+
+def _matching(model: nn.Module, layers: str | Iterable[str]) -> list[str]:
+    patterns = layer_patterns(layers)
+    inputs = [name for name in (INPUT, "input") if name in patterns]
+    return matching_layers(patterns, dict.fromkeys([*inputs, *module_paths(model)]))
+
+
+def _gather(
+    axes: dict[Site, Axes],
+    stream: Iterable[Any],
+    with_gradients: bool,
+    seed: int,
+    progress: Progress,
+) -> Sequence[dict[Site, Moments]]:
+    """The moments of each site's features, and of the gradients of sampled logits there."""
+    features, gradients = ({site: Moments() for site in axes} for _ in range(2))
+    model, generator = next(iter(axes)).root, torch.Generator().manual_seed(seed)
+    probes: dict[Site, torch.Tensor] = {}
+
+    def add(moments: Moments, site: Site, tensor: torch.Tensor) -> None:
+        rows = channels_last(tensor.detach(), axes[site])
+        moments.add(widened(rows), padding_mask(inputs, rows))
+
+    def observe(site: Site, tensor: torch.Tensor) -> torch.Tensor:
+        add(features[site], site, tensor)
+        if not with_gradients:
+            return tensor
+        probes[site] = torch.zeros_like(tensor, requires_grad=True)
+        return tensor + probes[site]
+
+    with ExitStack() as stack:
+        for site in axes:
+            stack.enter_context(site.intercepted(partial(observe, site)))
+        if with_gradients:
+            stack.enter_context(differentiating(model))
+        for inputs in stream:
+            logits = logits_of(call(model, copied(inputs)))
+            if with_gradients and logits.requires_grad and logits.isfinite().all():
+                drawn = (
+                    logits.detach().cpu().double().softmax(1).multinomial(1, generator=generator)
+                )
+                total = logits.gather(1, drawn.to(logits.device)).sum()
+                found = torch.autograd.grad(total, list(probes.values()), materialize_grads=True)
+                for site, gradient in zip(probes, found, strict=True):
+                    add(gradients[site], site, gradient)
+            probes.clear()
+            if progress:
+                progress(len(logits))
+    return features, gradients

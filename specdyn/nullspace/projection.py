@@ -1,0 +1,131 @@
+"""Project a layer's features, for the length of a block or in an exported model."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from specdyn.errors import SpecdynError
+from specdyn.nullspace.basis import Basis, checked_bases
+from specdyn.nullspace.features import checked_rows, like, mean_of
+from specdyn.nullspace.low_rank import Truncations
+from specdyn.nullspace.sites import Site, with_features
+from specdyn.weights.wrappers import unwrapped
+from specdyn.weights.writing import is_computed
+
+
+@contextmanager
+def projected(model: nn.Module, basis: Basis, rank: int, keep: float = 0.0) -> Iterator[nn.Module]:
+    """Within the block, the features z become μ + V Vᵀ (z − μ), for the first `rank` vectors V.
+
+    Args:
+        keep: λ, the share of the remainder that stays. At 1, or at full rank, nothing changes.
+    """
+    site, rank, keep = _checked(model, basis, rank, keep)
+    if basis.method == "low_rank":
+        with Truncations(model, basis).applied(rank, keep):
+            yield model
+    else:
+        with site.intercepted(Projection(basis, rank, keep)):
+            yield model
+
+
+def export_projected(model: nn.Module, basis: Basis, rank: int, keep: float = 0.0) -> nn.Module:
+    """A copy of the model with the projection as one of its modules, and no hooks.
+
+    It can be traced, exported, moved and pickled like any other module.
+    """
+    _, rank, keep = _checked(model, basis, rank, keep)
+    if basis.method == "low_rank":
+        if any(map(is_computed, (truncations := Truncations(model, basis)).layers)):
+            raise SpecdynError("remove the consumers' parametrizations before exporting")
+        with truncations.applied(rank, keep):
+            return copy.deepcopy(unwrapped(model))
+    site = Site(copy.deepcopy(unwrapped(model)), basis.layer)
+    device = next(site.module.parameters(), next(model.parameters(), torch.empty(0))).device
+    projection = Projection(basis, rank, keep).to(device)
+    stage = Projected(site.module, projection, at_input=site.path is None)
+    stage.training = projection.training = site.module.training
+    if site.path is None:
+        return stage
+    parent, _, name = site.path.rpartition(".")
+    setattr(site.root.get_submodule(parent), name, stage)
+    for module in site.root.modules():  # fused attention would read the weights and skip the stage
+        if isinstance(module, nn.TransformerEncoderLayer) and stage in module.modules():
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder) and stage in module.modules():
+            module.use_nested_tensor = False
+    return site.root
+
+
+class Projection(nn.Module):
+    """The map itself, in at least float32.
+
+    It goes through the kept vectors or the dropped ones, whichever are fewer.
+    """
+
+    mean: torch.Tensor
+    vectors: torch.Tensor
+
+    def __init__(
+        self, basis: Basis, rank: int, keep: float, mean: torch.Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.layer, self.axes, self.rank, self.keep = basis.layer, basis.axes, rank, keep
+        self.holds_kept = 2 * rank < basis.width and keep < 1
+        chosen = basis.vectors[:, :rank] if self.holds_kept else basis.vectors[:, rank:]
+        self.register_buffer("mean", mean_of(basis) if mean is None else mean)
+        self.register_buffer("vectors", torch.from_numpy(chosen))
+
+    def extra_repr(self) -> str:
+        return f"rank={self.rank}, keep={self.keep}"
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        rows = checked_rows(features, self.mean, self.axes, self.layer)
+        if self.keep == 1 or not self.vectors.shape[1]:
+            return features
+        dtype = torch.promote_types(features.dtype, torch.float32)
+        mean, vectors = (part.to(dtype).to(features.device) for part in (self.mean, self.vectors))
+        with torch.autocast(features.device.type, enabled=False):
+            rows = rows.to(dtype)
+            part = (rows - mean) @ vectors @ vectors.T
+            result = part.add_(mean) if self.holds_kept else rows - part
+            return like(result.lerp(rows, self.keep) if self.keep else result, features, self.axes)
+
+
+class Projected(nn.Module):
+    """A module with a projection of its output, or of its input."""
+
+    def __init__(self, module: nn.Module, projection: Projection, at_input: bool) -> None:
+        super().__init__()
+        self.module, self.projection, self.at_input = module, projection, at_input
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.at_input:
+            args, kwargs = with_features((args, kwargs), self.projection, self.projection.layer)
+            return self.module(*args, **kwargs)
+        return with_features(self.module(*args, **kwargs), self.projection, self.projection.layer)
+
+    def __getattr__(self, name: str) -> Any:
+        """The parent may still read the module's own attributes."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
+
+
+def checked_keep(keep: Any) -> float:
+    if not isinstance(keep, Real) or not 0 <= float(keep) <= 1:
+        raise SpecdynError(f"keep must lie from 0 to 1, not {keep!r}")
+    return float(keep)
+
+
+def _checked(model: nn.Module, basis: Basis, rank: int, keep: float) -> tuple[Site, int, float]:
+    checked_bases([basis])
+    return Site(model, basis.layer), basis.checked_rank(rank), checked_keep(keep)

@@ -1,0 +1,119 @@
+"""The places where a model's features can be read and replaced: a module's output, or the input."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from specdyn.errors import SpecdynError, UnknownLayerError
+from specdyn.weights.wrappers import (
+    has_compiled_part,
+    plain_key,
+    stateless_wrapper_child,
+    unwrapped,
+)
+
+INPUT = "<input>"
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+def module_paths(model: nn.Module) -> dict[str, str]:
+    """Each module's name, free of wrappers, with its path in the unwrapped model."""
+    root = unwrapped(model)
+    return {
+        plain_key(root, f"{path}.").removesuffix("."): path
+        for path, module in root.named_modules(remove_duplicate=False)
+        if path and not stateless_wrapper_child(module)
+    }
+
+
+class Site:
+    """A layer by name. "input" is the model's input, unless a module has that name."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        if not isinstance(model, nn.Module):
+            raise SpecdynError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        paths = module_paths(model)
+        if not isinstance(name, str) or name not in (*paths, "input", INPUT):
+            raise UnknownLayerError.among(name, ["input", *paths])
+        self.model, self.root, self.name, self.path = model, unwrapped(model), name, paths.get(name)
+        self.module = self.root if self.path is None else self.root.get_submodule(self.path)
+        if isinstance(self.module, torch.jit.ScriptModule):
+            raise SpecdynError(f"layer {name!r} is TorchScript, whose features cannot be replaced")
+
+    @contextmanager
+    def intercepted(self, change: Change) -> Iterator[None]:
+        """Within the block, the features pass through `change`, once in each pass."""
+        calls: int | None = None  # None between passes
+
+        def begin(*_: object) -> None:
+            nonlocal calls
+            calls = 0
+
+        def end(module: nn.Module, args: Any, output: Any) -> None:
+            nonlocal calls
+            calls = None
+
+        def on_output(module: nn.Module, args: Any, output: Any) -> Any:
+            nonlocal calls
+            if calls:
+                raise called_twice(self.name)
+            calls = None if calls is None else 1
+            return with_features(output, change, self.name)
+
+        def on_input(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            return with_features((args, kwargs), change, self.name)
+
+        with ExitStack() as stack:
+            hold = stack.enter_context
+            hold(heeding_hooks(self.model))
+            if self.path is None:
+                hold(self.root.register_forward_pre_hook(on_input, with_kwargs=True))
+            else:
+                if not any(isinstance(part, nn.DataParallel) for part in self.model.modules()):
+                    hold(self.root.register_forward_pre_hook(begin))  # replicas would share a count
+                hold(self.root.register_forward_hook(end, always_call=True))
+                hold(self.module.register_forward_hook(on_output))
+            yield
+
+
+@contextmanager
+def heeding_hooks(model: nn.Module) -> Iterator[None]:
+    """Compiled code does not see a hook that came after it, nor does fused attention."""
+    with ExitStack() as stack:
+        stack.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        if has_compiled_part(model):
+            if not hasattr(torch.compiler, "set_stance"):
+                raise SpecdynError("projecting a compiled model needs torch 2.6 or later")
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def called_twice(name: str) -> SpecdynError:
+    return SpecdynError(
+        f"layer {name!r} is called more than once in a pass, so it has no one set of features; "
+        "choose a module around it"
+    )
+
+
+def features_of(value: Any) -> torch.Tensor | None:
+    """The first floating-point tensor in a tensor, tuple, dict or Hugging Face output."""
+    tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+
+def with_features(value: Any, change: Change, name: str) -> Any:
+    """The same structure, with its features changed."""
+    if (features := features_of(value)) is None:
+        raise SpecdynError(f"layer {name!r} gives no floating-point tensor")
+    if (changed := change(features)) is features:
+        return value
+    leaves, structure = tree_flatten(value)
+    return tree_unflatten([changed if leaf is features else leaf for leaf in leaves], structure)
