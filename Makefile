@@ -19,6 +19,7 @@ benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python benchmarks/snapshot.py
 	$(BIN)/python benchmarks/walks.py
 	$(BIN)/python benchmarks/james_stein.py
+	$(BIN)/python benchmarks/nullspace.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -6,18 +6,15 @@ python benchmarks/james_stein.py [--only sweep correction memory] [--device cuda
 import argparse
 import copy
 import os
-import resource
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from scipy.sparse.linalg import svds
-from timing import median_seconds, print_header, print_machine, print_row
+from timing import median_seconds, peak_megabytes, print_header, print_machine, print_row
 from torchvision import transforms
 
 import specdyn
@@ -92,16 +89,14 @@ def time_sweeps(root, device):
     print_header("200 images", "specdyn", "SVD and pass for each q", "cached features", "agreeing")
     for name, loader in (("in memory", list(files)), ("JPEG files", files)):
         results = {}
-
-        def keep(way, function, loader=loader, results=results):
-            results[way] = function(model, loader)
-
         ways = {
             "specdyn": lambda m, data: specdyn.sweep_james_stein(m, data, "fc", QS).prediction,
             "each": pass_for_each_q,
             "cached": cached_features,
         }
-        seconds = median_seconds({way: partial(keep, way, f) for way, f in ways.items()}, 3)
+        seconds = median_seconds(
+            {k: partial(f, model, loader) for k, f in ways.items()}, 3, 20, results
+        )
         ratios = [f"{seconds[way] / seconds['specdyn']:.2f}x" for way in ("each", "cached")]
         agreeing = np.mean(results["specdyn"].values == results["each"])
         print_row(name, f"{seconds['specdyn']:.2f} s", *ratios, f"{agreeing:.2%}")
@@ -115,34 +110,28 @@ def time_corrections(device, q=8):
         signal = left * torch.linspace(6, 2, spikes) @ right.T
         weight = (signal + torch.randn(size, size) / size**0.5).to(device)
         results = {}
-
-        def keep(way, function, weight=weight, results=results):
-            results[way] = function(weight).cpu()
-
         ways = {
-            "specdyn": lambda w: specdyn.james_stein(w, q),
-            "full": lambda w: by_hand(w, full_svd(w), q),
-            "svds": lambda w: by_hand(w, partial_svd(w, q), q),
+            "specdyn": lambda w: specdyn.james_stein(w, q).cpu(),
+            "full": lambda w: by_hand(w, full_svd(w), q).cpu(),
+            "svds": lambda w: by_hand(w, partial_svd(w, q), q).cpu(),
         }
-        seconds = median_seconds({way: partial(keep, way, f) for way, f in ways.items()}, 5, 12)
+        seconds = median_seconds({k: partial(f, weight) for k, f in ways.items()}, 7, 10, results)
         ratios = [f"{seconds[way] / seconds['specdyn']:.1f}x" for way in ("full", "svds")]
         gap = (results["specdyn"] - results["full"]).norm() / weight.norm().item()
         print_row(f"{size}², {spikes} spikes", f"{seconds['specdyn']:.3f} s", *ratios, f"{gap:.0e}")
 
 
-def peak_megabytes(root, device):
+def sweep_small_images(root, device):
     small = transforms.Compose([transforms.Resize((64, 64)), transforms.ToTensor()])
     classifier = specdyn.load_classifier(MODEL, preprocess=small, device=device)
     specdyn.sweep_james_stein(classifier.model, specdyn.load_images(root, classifier), "fc", QS)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def measure_memory(root, device):
     print_header("images, at 64 px", "peak memory of the process")
     for count in (5_000, 50_000):
-        with ProcessPoolExecutor(1, get_context("forkserver")) as fresh:
-            peak = fresh.submit(peak_megabytes, write_images(root / str(count), count), device)
-            print_row(f"{count:,}", f"{peak.result():.0f} MB")
+        _, peak = peak_megabytes(sweep_small_images, write_images(root / str(count), count), device)
+        print_row(f"{count:,}", f"{peak:.0f} MB")
 
 
 def main():
