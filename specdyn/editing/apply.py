@@ -15,7 +15,7 @@ from specdyn.errors import SpecdynError, SpecdynWarning, listing
 from specdyn.weights import checkpoints
 from specdyn.weights.discovery import find_layers, is_no_matrix
 from specdyn.weights.layer import Layer
-from specdyn.weights.writing import is_computed, replaced
+from specdyn.weights.writing import is_computed, replaced, sources_of
 
 Layers = str | Iterable[str] | None
 
@@ -75,7 +75,12 @@ def editable_layers(model: nn.Module, patterns: Layers) -> list[Layer]:
             raise SpecdynError(f"layer {name!r} cannot be edited: {reason}")
     if left := [f"{name} ({why})" for name, why in skipped.items() if not is_no_matrix(why)]:
         warnings.warn(f"not edited: {listing(left, most=3)}", SpecdynWarning, stacklevel=2)
-    return layers
+    # Ties that read one tensor as different matrices, as a convolution and its transpose do.
+    by_memory: dict[object, Layer] = {}
+    for layer in layers:
+        source = layer.name if is_computed(layer) else checkpoints.place_of(sources_of(layer)[0])
+        by_memory.setdefault(source, layer)
+    return list(by_memory.values())
 
 
 def plan(layers: Sequence[Layer], edits: Iterable[Edit], cap: bool) -> list[list[Update | None]]:

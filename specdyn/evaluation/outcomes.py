@@ -1,7 +1,7 @@
 """What a model and its variants make of each example, in one pass over the data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +77,7 @@ def measure(
             if tapes:
                 yield start, tapes
 
-    with evaluating(model), (replayer := Replayer(model)).attached():
+    with evaluating(model), (replayer := Replayer(model)).attached() if live else nullcontext():
         budget = max(_BLOCK_BYTES, 4 * sum(watched.nbytes for watched in watches))
         for block in _blocks(first_passes(), budget):
             for watched in watches:

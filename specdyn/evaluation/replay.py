@@ -167,9 +167,10 @@ class Tape(TorchFunctionMode):
         if self._is_busy or not (self._is_recording or self._position < len(self._events)):
             return run()
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if not tensors and func.__name__.startswith("_set"):  # a switch, such as of grad mode
+        name = getattr(func, "__name__", "")
+        if not tensors and name.startswith("_set"):  # a switch, such as of grad mode
             return run()
-        reads = self._is_recording and func.__name__ not in _BLIND
+        reads = self._is_recording and name not in _BLIND
         return self.step(func, run, reads and any(map(self.watched.overlaps, tensors)))
 
     def step(self, key: object, run: Callable[[], Any], reads_watched: bool) -> Any:
@@ -271,7 +272,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _is_plain(leaf: Any) -> bool:
-    if not isinstance(leaf, torch.Tensor) or leaf.is_nested:
+    if not isinstance(leaf, torch.Tensor) or leaf.is_nested or leaf.is_quantized:
         return False
     return not storage_obstacle(leaf) and torch._C._has_storage(leaf)
 

@@ -36,8 +36,7 @@ def optimize(
     """Steps V ← V exp(−α Ω), with Ω the skew part of VᵀG, under momentum and normalised."""
     generator = torch.Generator().manual_seed(seed)
     stream = _endless(site.root, loader, generator)
-    device = next(site.root.parameters(), torch.empty(0)).device
-    vectors = torch.tensor(start.vectors, dtype=torch.float32, device=device)
+    vectors = site.near(torch.tensor(start.vectors)).float()
     gradient, velocity = Gradient(site, start, objective, generator), torch.zeros_like(vectors)
     for step in range(steps):
         total, examples = torch.zeros_like(vectors), 0
@@ -52,7 +51,7 @@ def optimize(
         size = _FIRST_STEP * (1 - step / steps)
         vectors = vectors @ torch.linalg.matrix_exp(-size * _unit(velocity))
         if (step + 1) % _STEPS_TO_DRIFT == 0:
-            vectors = orthonormal(vectors).float().to(device)
+            vectors = orthonormal(vectors).float().to(vectors.device)
         if progress:
             progress(STEP_EXAMPLES)
     return orthonormal(vectors).cpu().numpy()
@@ -64,12 +63,11 @@ class Gradient:
     def __init__(
         self, site: Site, basis: Basis, objective: str, generator: torch.Generator
     ) -> None:
-        self._site, self._basis, self._mean = site, basis, mean_of(basis).float()
+        self._site, self._basis, self._mean = site, basis, site.near(mean_of(basis)).float()
         self._objective, self._generator = objective, generator
 
     def __call__(self, vectors: torch.Tensor, inputs: Any, labels: Any) -> torch.Tensor:
-        site, axes, device = self._site, self._basis.axes, vectors.device
-        self._mean = mean = self._mean.to(device)
+        site, mean, axes, device = self._site, self._mean, self._basis.axes, vectors.device
         targets = torch.tensor(class_indices("labels", labels))
         leaf, total = vectors.detach().requires_grad_(), torch.zeros_like(vectors)
 

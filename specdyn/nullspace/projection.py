@@ -30,7 +30,7 @@ def projected(model: nn.Module, basis: Basis, rank: int, keep: float = 0.0) -> I
         with Truncations(model, basis).applied(rank, keep):
             yield model
     else:
-        with site.intercepted(Projection(basis, rank, keep)):
+        with site.intercepted(Projection(site, basis, rank, keep)):
             yield model
 
 
@@ -46,8 +46,7 @@ def export_projected(model: nn.Module, basis: Basis, rank: int, keep: float = 0.
         with truncations.applied(rank, keep):
             return copy.deepcopy(unwrapped(model))
     site = Site(copy.deepcopy(unwrapped(model)), basis.layer)
-    device = next(site.module.parameters(), next(model.parameters(), torch.empty(0))).device
-    projection = Projection(basis, rank, keep).to(device)
+    projection = Projection(site, basis, rank, keep)
     stage = Projected(site.module, projection, at_input=site.path is None)
     stage.training = projection.training = site.module.training
     if site.path is None:
@@ -72,14 +71,14 @@ class Projection(nn.Module):
     vectors: torch.Tensor
 
     def __init__(
-        self, basis: Basis, rank: int, keep: float, mean: torch.Tensor | None = None
+        self, site: Site, basis: Basis, rank: int, keep: float, mean: torch.Tensor | None = None
     ) -> None:
         super().__init__()
         self.layer, self.axes, self.rank, self.keep = basis.layer, basis.axes, rank, keep
         self.holds_kept = 2 * rank < basis.width and keep < 1
         chosen = basis.vectors[:, :rank] if self.holds_kept else basis.vectors[:, rank:]
-        self.register_buffer("mean", mean_of(basis) if mean is None else mean)
-        self.register_buffer("vectors", torch.from_numpy(chosen))
+        self.register_buffer("mean", site.near(mean_of(basis)) if mean is None else mean)
+        self.register_buffer("vectors", site.near(torch.tensor(chosen)))
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, keep={self.keep}"
@@ -89,7 +88,7 @@ class Projection(nn.Module):
         if self.keep == 1 or not self.vectors.shape[1]:
             return features
         dtype = torch.promote_types(features.dtype, torch.float32)
-        mean, vectors = (part.to(dtype).to(features.device) for part in (self.mean, self.vectors))
+        mean, vectors = (part.to(features.device, dtype) for part in (self.mean, self.vectors))
         with torch.autocast(features.device.type, enabled=False):
             rows = rows.to(dtype)
             part = (rows - mean) @ vectors @ vectors.T

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ class Site:
         self.module = self.root if self.path is None else self.root.get_submodule(self.path)
         if isinstance(self.module, torch.jit.ScriptModule):
             raise SpecdynError(f"layer {name!r} is TorchScript, whose features cannot be replaced")
+
+    def near(self, tensor: torch.Tensor) -> torch.Tensor:
+        """On the layer's device, and in its precision if that is above float32."""
+        own = next(chain(self.module.parameters(), self.root.parameters()), torch.empty(0))
+        return tensor.to(torch.promote_types(own.dtype, torch.float32)).to(own.device)
 
     @contextmanager
     def intercepted(self, change: Change) -> Iterator[None]:

@@ -97,11 +97,8 @@ class Survey:
             )
         shape, ndim = seen.shape, len(seen.shape)
         described = f"layer {site.name!r} gives {shape}"
-        is_time_first = any(
-            getattr(one.module, "batch_first", True) is False for one in self._calls
-        )
         channel: int | None
-        if ndim == 3 and shape[1] == self._batch and (is_time_first or shape[0] != self._batch):
+        if ndim == 3 and shape[1] == self._batch and self._is_time_first(found, shape, described):
             batch, channel = 1, -1
         elif shape[0] != self._batch:
             raise SpecdynError(
@@ -167,6 +164,15 @@ class Survey:
                 f"layer {site.name!r} is never called; choose a module in or around it"
             )
         return next(one for one in self._calls if one.module is site.module)
+
+    def _is_time_first(self, found: _Call, shape: tuple[int, ...], described: str) -> bool:
+        if shape[0] != self._batch:
+            return True
+        if hasattr(found.module, "batch_first"):
+            return not found.module.batch_first
+        if self._batch > 1 and not all(getattr(c.module, "batch_first", True) for c in self._calls):
+            raise SpecdynError(f"{described}, whose batch axis is ambiguous; change the batch size")
+        return False
 
     def _channel_axis(self, found: _Call, seen: _Seen, site: Site) -> int | None:
         """Go by the nearest module that leaves no doubt of its own channels."""

@@ -132,7 +132,7 @@ class _Switch:
 
     @contextmanager
     def set_to(self, basis: Basis, mean: torch.Tensor, rank: int, keep: float) -> Iterator[None]:
-        self._projection = Projection(basis, rank, keep, mean)
+        self._projection = Projection(self.site, basis, rank, keep, mean)
         try:
             yield
         finally:
@@ -145,7 +145,8 @@ def _variant_maker(switch: _Switch, basis: Basis) -> Any:
         sources = [tensor for layer in truncations.layers for tensor in sources_of(layer)]
         enter, watched = truncations.applied, Watched(switch.site.model, sources)
     else:
-        enter, watched = partial(switch.set_to, basis, mean_of(basis)), switch.watched
+        mean = switch.site.near(mean_of(basis))
+        enter, watched = partial(switch.set_to, basis, mean), switch.watched
     return lambda rank, keep: Variant(partial(enter, rank, keep), watched)
 
 

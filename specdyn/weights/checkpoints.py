@@ -103,8 +103,8 @@ def load_weights(model: nn.Module, file: Path) -> None:
     keys = {plain_key(model, k): k for k, v in state.items() if isinstance(v, torch.Tensor)}
     saved = _without_prefix(read_state(file), keys)
     # A file may hold a tied weight under one of its names only.
-    loaded = {_place(state[keys[key]]) for key in saved if key in keys}
-    missing = [key for key in keys if key not in saved and _place(state[keys[key]]) not in loaded]
+    loaded = {place_of(state[keys[key]]) for key in saved if key in keys}
+    missing = [key for key in keys if key not in saved and place_of(state[keys[key]]) not in loaded]
     faults = [f"{key} is not in the checkpoint" for key in missing]
     for key, tensor in saved.items():
         if key not in keys:
@@ -128,7 +128,8 @@ def _without_prefix(saved: dict[str, Any], known: Mapping[str, str]) -> dict[str
     return stripped
 
 
-def _place(tensor: torch.Tensor) -> object:
+def place_of(tensor: torch.Tensor) -> object:
+    """Equal for tied tensors."""
     if storage_obstacle(tensor) or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.numel()

@@ -73,6 +73,14 @@ def test_a_tied_weight_is_edited_once(layers):
         torch.testing.assert_close(model.embed.weight, expected)
 
 
+def test_a_convolution_tied_to_its_transpose_is_edited_once():
+    model = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ConvTranspose2d(6, 3, 3))
+    model[1].weight = model[0].weight
+    expected = james_stein(model[0].weight, 2)
+    with edited(model, EDIT):
+        torch.testing.assert_close(model[1].weight, expected)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     "compute",

@@ -115,6 +115,8 @@ def test_the_input_image_and_time_first_sequences():
     second.load_state_dict(first.state_dict())
     one, other = (export_projected(m, fit_basis(m, "lstm", loader), 2) for m in (first, second))
     torch.testing.assert_close(run(one, loader), run(other, loader))
+    with pytest.raises(SpecdynError, match="batch axis is ambiguous"):
+        fit_basis(second, "input", loader)
 
 
 def test_low_rank_truncates_each_reader_along_its_input_channels():
