@@ -15,7 +15,7 @@ from specdyn.spectra.decompose import decompose_all, weight_tensor
 from specdyn.spectra.result import Side, Spectrum
 from specdyn.spectra.source import HeldMatrix, MatrixSource
 
-_BLOCK_ENTRIES = 2**18
+_BLOCK_ENTRIES = 2**17
 
 
 def james_stein(
@@ -115,7 +115,9 @@ def updated(matrix: torch.Tensor, update: Update) -> torch.Tensor:
     )
     result = matrix.new_empty(matrix.shape)
     height = max(1, (64 if matrix.is_cuda else 1) * _BLOCK_ENTRIES // matrix.shape[1])
+    buffer = inputs.new_empty(min(height, len(matrix)), matrix.shape[1])
     for old, factor, new in zip(*(t.split(height) for t in (matrix, outputs, result)), strict=True):
-        block = old.to(device).to(torch.float64, copy=True)
-        new.copy_(block.addmm_(factor, inputs, beta=int(not update.replaces)).to(new.dtype))
+        block = buffer[: len(old)].copy_(old.to(device))
+        block.addmm_(factor, inputs, beta=int(not update.replaces))
+        new.copy_(block if new.device == device else block.to(new.dtype))
     return result

@@ -17,7 +17,7 @@ from specdyn.evaluation.replay import Replayer, Tape, Watched
 Progress = Callable[[float], object] | None
 
 # Entering a variant has a cost, so each sees several batches in a row: this much, at the least.
-_BLOCK_BYTES = 2**25
+_BLOCK_BYTES = 2**26
 _BLOCK_EXAMPLES = 1024
 
 

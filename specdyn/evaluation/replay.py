@@ -159,14 +159,14 @@ class Tape(TorchFunctionMode):
 
     @property
     def nbytes(self) -> int:
-        inputs = sum(leaf.nbytes for leaf in filter(_is_plain, tree_leaves(self.inputs)))
-        return inputs + sum(2 * saved.nbytes for _, saved, _ in self._saved)
+        held = [*tree_leaves(self.inputs), *(part for entry in self._saved for part in entry[:2])]
+        return sum({id(leaf): leaf.nbytes for leaf in filter(_is_plain, held)}.values())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = partial(func, *args, **(kwargs or {}))
         if self._is_busy or not (self._is_recording or self._position < len(self._events)):
             return run()
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = _tensors_in([*args, *(kwargs or {}).values()])
         name = getattr(func, "__name__", "")
         if not tensors and name.startswith("_set"):  # a switch, such as of grad mode
             return run()
@@ -194,10 +194,14 @@ class Tape(TorchFunctionMode):
         if not self._is_recording:
             return
         with self._unseen():
+            copies = map(id, tree_leaves(self.working_inputs))
+            given = dict(zip(copies, tree_leaves(self.inputs), strict=True))
             alive = {id(t): t for weak in self._made if (t := weak.reference()) is not None}
             for tensor in alive.values():
                 if not self.watched.overlaps(tensor) and not isinstance(tensor, nn.Parameter):
-                    self._saved.append([tensor, tensor.clone(), _version(tensor)])
+                    is_untouched = id(tensor) in given and _version(tensor) == 0
+                    value = given[id(tensor)] if is_untouched else tensor.clone()
+                    self._saved.append([tensor, value, _version(tensor)])
             for event in self._events:
                 event.leaves = [x.resolve() if isinstance(x, _Weak) else x for x in event.leaves]
         self._made, self._position = [], len(self._events)
@@ -263,6 +267,17 @@ class Watched:
         is_opaque = isinstance(module, torch.jit.ScriptModule)
         tensors = [*module.parameters(recurse=is_opaque), *module.buffers(recurse=is_opaque)]
         return any(map(self.overlaps, tensors))
+
+
+def _tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """An operation's tensor arguments, several times faster than `tree_leaves`."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += _tensors_in(value)
+    return tensors
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -17,6 +17,8 @@ from specdyn.nullspace.sites import Site, with_features
 from specdyn.weights.wrappers import unwrapped
 from specdyn.weights.writing import is_computed
 
+Lower = tuple[int, torch.Tensor] | None  # a rank, and the same features projected to it
+
 
 @contextmanager
 def projected(model: nn.Module, basis: Basis, rank: int, keep: float = 0.0) -> Iterator[nn.Module]:
@@ -62,38 +64,40 @@ def export_projected(model: nn.Module, basis: Basis, rank: int, keep: float = 0.
 
 
 class Projection(nn.Module):
-    """The map itself, in at least float32.
-
-    It goes through the kept vectors or the dropped ones, whichever are fewer.
-    """
+    """The map itself, in at least float32."""
 
     mean: torch.Tensor
     vectors: torch.Tensor
 
-    def __init__(
-        self, site: Site, basis: Basis, rank: int, keep: float, mean: torch.Tensor | None = None
-    ) -> None:
+    def __init__(self, site: Site, basis: Basis, rank: int, keep: float) -> None:
         super().__init__()
         self.layer, self.axes, self.rank, self.keep = basis.layer, basis.axes, rank, keep
-        self.holds_kept = 2 * rank < basis.width and keep < 1
-        chosen = basis.vectors[:, :rank] if self.holds_kept else basis.vectors[:, rank:]
-        self.register_buffer("mean", site.near(mean_of(basis)) if mean is None else mean)
-        self.register_buffer("vectors", site.near(torch.tensor(chosen)))
+        self.register_buffer("mean", site.near(mean_of(basis)))
+        self.register_buffer("vectors", site.near(torch.tensor(basis.vectors.T)).contiguous())
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, keep={self.keep}"
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return self.continuing(features, None)[0]
+
+    def continuing(self, features: torch.Tensor, lower: Lower) -> tuple[torch.Tensor, Lower]:
+        """The projected features, and what lets a higher rank go on from this one."""
         rows = checked_rows(features, self.mean, self.axes, self.layer)
-        if self.keep == 1 or not self.vectors.shape[1]:
-            return features
+        if self.keep == 1 or self.rank == len(self.vectors):
+            return features, lower
         dtype = torch.promote_types(features.dtype, torch.float32)
-        mean, vectors = (part.to(features.device, dtype) for part in (self.mean, self.vectors))
+        rows, mean = rows.to(dtype), self.mean.to(features.device, dtype)
+        done, start = lower if lower and lower[0] <= self.rank else (0, mean)
+        # Add the vectors up to the rank, or take away those past it: whichever are fewer.
+        adds = self.rank - done < len(self.vectors) - self.rank
+        band = self.vectors[done : self.rank] if adds else self.vectors[self.rank :]
+        band = band.to(features.device, dtype)
         with torch.autocast(features.device.type, enabled=False):
-            rows = rows.to(dtype)
-            part = (rows - mean) @ vectors @ vectors.T
-            result = part.add_(mean) if self.holds_kept else rows - part
-            return like(result.lerp(rows, self.keep) if self.keep else result, features, self.axes)
+            part = (rows - mean) @ band.T @ band
+        whole = part.add_(start) if adds else rows - part
+        # Always a new tensor, as the model may go on to change it in place.
+        return like(whole.lerp(rows, self.keep), features, self.axes), (self.rank, whole)
 
 
 class Projected(nn.Module):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import xarray as xr
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from specdyn._checks import sweep_values, whole_number
 from specdyn.errors import SpecdynError
@@ -19,7 +20,6 @@ from specdyn.evaluation.domains import checked_domains
 from specdyn.evaluation.outcomes import Progress, Variant, measure
 from specdyn.evaluation.replay import Watched
 from specdyn.nullspace.basis import Basis, checked_bases
-from specdyn.nullspace.features import mean_of
 from specdyn.nullspace.low_rank import Truncations
 from specdyn.nullspace.projection import Projection, checked_keep
 from specdyn.nullspace.sites import Site
@@ -125,14 +125,24 @@ class _Switch:
         self.site, self._flag = site, torch.zeros(1)
         self.watched = Watched(site.model, [self._flag])
         self._projection: Projection | None = None
+        # A tape gives the same tensor at every rank, so each can go on from the one before.
+        self._last = WeakIdKeyDictionary()
 
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
         self._flag.clone()  # reading a watched tensor marks where passes begin to differ
-        return features if self._projection is None else self._projection(features)
+        if (projection := self._projection) is None:
+            return features
+        if features.is_inference():  # it cannot tell whether it has changed
+            return projection(features)
+        state = projection, features._version
+        before, lower = self._last.get(features, (None, None))
+        result, lower = projection.continuing(features, lower if before == state else None)
+        self._last[features] = state, lower
+        return result
 
     @contextmanager
-    def set_to(self, basis: Basis, mean: torch.Tensor, rank: int, keep: float) -> Iterator[None]:
-        self._projection = Projection(self.site, basis, rank, keep, mean)
+    def set_to(self, projection: Projection, rank: int, keep: float) -> Iterator[None]:
+        self._projection, projection.rank, projection.keep = projection, rank, keep
         try:
             yield
         finally:
@@ -145,8 +155,8 @@ def _variant_maker(switch: _Switch, basis: Basis) -> Any:
         sources = [tensor for layer in truncations.layers for tensor in sources_of(layer)]
         enter, watched = truncations.applied, Watched(switch.site.model, sources)
     else:
-        mean = switch.site.near(mean_of(basis))
-        enter, watched = partial(switch.set_to, basis, mean), switch.watched
+        projection = Projection(switch.site, basis, basis.width, 0)
+        enter, watched = partial(switch.set_to, projection), switch.watched
     return lambda rank, keep: Variant(partial(enter, rank, keep), watched)
 
 
