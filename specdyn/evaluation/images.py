@@ -22,7 +22,7 @@ def subfolders(folder: Path) -> list[Path]:
 def image_files(folder: Path, nested: bool = True) -> list[str]:
     """Sorted paths, as text, which takes a fifth of the memory."""
     entries = _entries(folder)
-    files = [entry.path for entry in entries if _is_image(entry.name) and not entry.is_dir()]
+    files = [entry.path for entry in entries if is_image(entry.name) and not entry.is_dir()]
     inner = [entry for entry in entries if nested and entry.is_dir()]
     return files + [file for entry in inner for file in image_files(Path(entry))]
 
@@ -54,7 +54,7 @@ def _opened(file: str | Path) -> Iterator[Image.Image]:
         raise SpecdynError(f"cannot read the image {file}: {error}") from error
 
 
-def _is_image(name: str) -> bool:
+def is_image(name: str) -> bool:
     return name[name.rfind(".") :].lower() in _SUFFIXES
 
 

@@ -1,21 +1,22 @@
 """Where a data set's images are, and what class each is: class folders, and ImageNet's layouts."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from scipy.io import loadmat
 
 from specdyn.errors import SpecdynError, listing
-from specdyn.evaluation.images import image_files, subfolders
+from specdyn.evaluation.images import image_files, is_image, subfolders
 from specdyn.evaluation.labels import text_lines
 
 _EVALUATION_SPLITS = ("val", "validation", "valid", "test")
 _SPLITS = ("train", *_EVALUATION_SPLITS)
 _KAGGLE = Path("ILSVRC", "Data", "CLS-LOC")
 _LABEL_LISTS = ("LOC_{}_solution.csv", "{}.txt", "{}_map.txt", "ILSVRC2012_devkit_t12")
-# A file name and its class. Kaggle's list goes on with boxes after the WordNet id.
-_ENTRY = re.compile(r'"?(.+?)"?\s*[,;\t]\s*"?([^,;\t"]+).*|(.+?)\s+(\S+)')
+_SEPARATOR = re.compile(r"[,;\t]")
+_PADDED = re.compile(r"(n\d{8}) .*|(\d+)\.0+")  # Kaggle's boxes follow the id; pandas writes 3.0
 
 
 @dataclass(frozen=True)
@@ -107,13 +108,20 @@ def _listed(folder: Path, labels: Path) -> LabelledFiles:
 
     by_file = [class_of(Path(file)) for file in files]
     order = {name: index for index, name in enumerate(sorted(set(by_file)))}
+    if (odd := [name for name in order if not name.isdecimal()]) and len(odd) < len(order):
+        raise SpecdynError(f"{labels} has {odd[0]!r} among its class numbers")
     return LabelledFiles(files, [order[name] for name in by_file], list(order), in_folders=False)
 
 
-def _text_entries(file: Path) -> list[tuple[str, str]]:
-    matches = filter(None, map(_ENTRY.fullmatch, text_lines(file)))
-    pairs = [(match[1] or match[3], (match[2] or match[4]).strip()) for match in matches]
-    return [(name, re.sub(r"^(n\d{8}) .*", r"\1", label)) for name, label in pairs]
+def _text_entries(file: Path) -> Iterator[tuple[str, str]]:
+    """Each line's image, named with its suffix or else first, and the class beside it."""
+    for line in text_lines(file):
+        cells = _SEPARATOR.split(line) if _SEPARATOR.search(line) else line.rsplit(maxsplit=1)
+        if len(cells := [text for cell in cells if (text := cell.strip().strip('"'))]) > 1:
+            at = next((index for index, cell in enumerate(cells) if is_image(cell)), 0)
+            label = cells[at + 1] if at + 1 < len(cells) else cells[at - 1]
+            padded = _PADDED.fullmatch(label)
+            yield cells[at], padded[1] or padded[2] if padded else label
 
 
 def _devkit_entries(devkit: Path) -> list[tuple[str, str]]:

@@ -144,6 +144,7 @@ def loose_images(folder):
     [
         ("val", "val.txt", "{1}.JPEG 5\n{0}.JPEG 970\nnot_here.JPEG 1\n"),
         ("", "val_map.txt", "\ufeffLabels\r\n\r\n./{0}.JPEG\t970 \r\n{1}.JPEG\t5"),
+        ("val", "val.txt", ",class,file\n0,970.0,{0}.JPEG\n1,5.0,{1}.JPEG\n"),
         ("val", "val.txt", 'file;class\n"val\\{0}.JPEG";"{a}"\n{1}; {b};\n'),
         (
             "ILSVRC/Data/CLS-LOC/val",
@@ -161,6 +162,9 @@ def test_loose_images_with_a_list_of_labels(tmp_path, folder, file, text):
     assert labels_of(root, 1000, labels=tmp_path / "mine.csv") == [970, 5]
     with pytest.raises(SpecdynError, match="no list of `labels`"):
         labels_of(root, 1000)
+    (root / file).write_text(f"{names[0]},1\n{names[1]},n/a\n")
+    with pytest.raises(SpecdynError, match="'n/a' among its class numbers"):
+        labels_of(root, 2)
     (root / file).write_text(f"{names[0]} 1\n")
     with pytest.raises(SpecdynError, match=r"no classes for .*00000002"):
         labels_of(root, 1000)
