@@ -1,4 +1,4 @@
-"""The two CIFAR-10 MLPs of the sphere experiment, and their recorded, resumable training."""
+"""The CIFAR-10 MLPs of the experiments, and their recorded, resumable training."""
 
 from pathlib import Path
 
@@ -8,12 +8,7 @@ from torch.utils.data import TensorDataset
 
 import specdyn
 
-# name -> hidden widths, seed
-RUNS = {
-    f"{first}-{second}-seed{seed}": ((first, second), seed)
-    for first, second in ((1024, 256), (512, 512))
-    for seed in (0, 1)
-}
+RUNS = [f"{widths}-seed{seed}" for widths in ("1024-256", "512-512") for seed in (0, 1)]
 BATCH = 256
 
 
@@ -31,9 +26,31 @@ class MLP(nn.Module):
         return self.output(self.hidden(self.input(pixels).relu()).relu())
 
 
-def train(name: str, folder: Path, data: TensorDataset, test: TensorDataset, epochs: int) -> None:
-    """Train one of `RUNS` into `folder / name`, a snapshot an epoch, from where it last stopped."""
-    widths, seed = RUNS[name]
+def settings(name: str) -> tuple[tuple[int, int], int]:
+    """The hidden widths and the seed that a run's name gives."""
+    first, second, seed = map(int, name.replace("seed", "").split("-"))
+    return (first, second), seed
+
+
+def trained(run: specdyn.Run, step: int | None = None) -> nn.Module:
+    return run.load_weights(MLP(settings(run.path.name)[0]), step)
+
+
+def train(
+    name: str,
+    folder: Path,
+    data: TensorDataset,
+    test: TensorDataset,
+    epochs: int,
+    most_batches: int | None = None,
+    top_k: int = 4,
+    checkpoint_every: int = 20,
+) -> None:
+    """Train into `folder / name`, a snapshot an epoch, from where it last stopped.
+
+    `most_batches` cuts each epoch short, for snapshots that lie closer together.
+    """
+    widths, seed = settings(name)
     torch.manual_seed(seed)
     model = MLP(widths)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
@@ -43,14 +60,15 @@ def train(name: str, folder: Path, data: TensorDataset, test: TensorDataset, epo
         model.load_state_dict(weights)
         optimizer.load_state_dict(momentum)
 
-    options = {"every": 1, "checkpoint_every": 20, "resume": True, "start_step": done}
-    with specdyn.Recorder(model, folder / name, **options) as recorder:
+    options = {"every": 1, "checkpoint_every": checkpoint_every, "resume": True, "start_step": done}
+    with specdyn.Recorder(model, folder / name, top_k=top_k, **options) as recorder:
         if done == 0:
             recorder.snapshot()
         for epoch in range(done + 1, epochs + 1):
             shuffle = torch.Generator().manual_seed(1000 * seed + epoch)
             total = 0.0
-            for batch in torch.randperm(len(data), generator=shuffle).split(BATCH):
+            batches = torch.randperm(len(data), generator=shuffle).split(BATCH)[:most_batches]
+            for batch in batches:
                 images, labels = data[batch]
                 loss = nn.functional.cross_entropy(model(images), labels)
                 optimizer.zero_grad()
@@ -60,7 +78,7 @@ def train(name: str, folder: Path, data: TensorDataset, test: TensorDataset, epo
             with torch.no_grad():
                 images, labels = test.tensors
                 accuracy = (model(images).argmax(dim=1) == labels).double().mean()
-            recorder.step({"loss": total / len(data), "test_accuracy": accuracy})
+            recorder.step({"loss": total / sum(map(len, batches)), "test_accuracy": accuracy})
             partial = state_file.with_suffix(".partial")
             torch.save((epoch, model.state_dict(), optimizer.state_dict()), partial)
             partial.replace(state_file)

@@ -10,11 +10,12 @@ import specdyn
 from tests.helpers import drift
 
 ROOT = Path(__file__).parents[1]
+PAGES = ("recording", "trajectories", "store-format", "james-stein", "nullspace")
 
 
 @pytest.mark.parametrize(
     "pages",
-    [["README.md"], ["docs/recording.md", "docs/trajectories.md", "docs/store-format.md"]],
+    [["README.md"], [f"docs/{page}.md" for page in PAGES]],
     ids=["readme", "docs"],
 )
 def test_examples(pages, model, tmp_path, monkeypatch):
@@ -24,6 +25,8 @@ def test_examples(pages, model, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     names = {"model": model, "batches": range(800), "train_step": train_step}
+    for data in ("train", "test", "cartoon", "sketch"):
+        names[f"{data}_loader"] = [(torch.randn(40, 12), torch.randint(3, (40,)))]
     for page in pages:
         text = (ROOT / page).read_text(encoding="utf-8")
         examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
