@@ -18,6 +18,7 @@ lint: $(VENV)/.installed-dev
 benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python benchmarks/snapshot.py
 	$(BIN)/python benchmarks/walks.py
+	$(BIN)/python benchmarks/diagnostics.py
 	$(BIN)/python benchmarks/james_stein.py
 	$(BIN)/python benchmarks/nullspace.py
 

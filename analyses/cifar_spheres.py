@@ -39,7 +39,7 @@ def bias_rows(run: specdyn.Run) -> pd.DataFrame:
 
 def draw(run: specdyn.Run, folder: Path, walks: int) -> None:
     path = run.trajectory("input", track=False, start=1)
-    baseline = specdyn.random_walk_baseline(path, walks=walks)
+    baseline = specdyn.random_walk_baseline(path, null="all", walks=walks)
     figure = specdyn.plots.sphere_figure(specdyn.fit_sphere(path), baseline)
     specdyn.plots.save(figure, folder / "cifar_spheres.png")
 

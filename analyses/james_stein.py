@@ -7,7 +7,7 @@ Each finished sweep is kept under --runs, so running again goes on from there.
 """
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import pandas as pd
 import prior_study
 from cifar_mlp import RUNS, train, trained
 from matplotlib.figure import Figure
+from resumable import kept
 from torch import nn
 
 import specdyn
@@ -29,15 +30,6 @@ EDITS = {
     "random": specdyn.RandomVectors,
 }
 KEYS = ["model", "layers", "edit"]
-
-
-def kept(file: Path, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-    if not file.exists():
-        print(f"computing {file.stem}", flush=True)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        compute().to_csv(partial_file := file.with_suffix(".partial"), index=False)
-        partial_file.replace(file)
-    return pd.read_csv(file)
 
 
 def sweep_rows(

@@ -15,6 +15,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from specdyn import plots as plots
+    from specdyn.diagnostics.comparison import compare as compare
+    from specdyn.diagnostics.tables import spectral_metrics as spectral_metrics
+    from specdyn.diagnostics.tables import spike_onsets as spike_onsets
     from specdyn.editing import priors as priors
     from specdyn.editing.apply import edited as edited
     from specdyn.editing.apply import save_edited as save_edited
@@ -37,6 +40,8 @@ if TYPE_CHECKING:
     from specdyn.evaluation.domains import rotated_mnist as rotated_mnist
     from specdyn.evaluation.models import Classifier as Classifier
     from specdyn.evaluation.models import load_classifier as load_classifier
+    from specdyn.exports import save_csv as save_csv
+    from specdyn.exports import save_netcdf as save_netcdf
     from specdyn.nullspace.basis import Basis as Basis
     from specdyn.nullspace.basis import load_basis as load_basis
     from specdyn.nullspace.energy import occupancy as occupancy
@@ -46,17 +51,22 @@ if TYPE_CHECKING:
     from specdyn.nullspace.projection import export_projected as export_projected
     from specdyn.nullspace.projection import projected as projected
     from specdyn.nullspace.selection import select_projection as select_projection
+    from specdyn.nullspace.study import run_study as run_study
     from specdyn.nullspace.sweep import sweep_ranks as sweep_ranks
     from specdyn.recording.recorder import Recorder as Recorder
     from specdyn.recording.run import Run as Run
     from specdyn.recording.run import open_run as open_run
+    from specdyn.report.page import write_report as write_report
     from specdyn.spectra.decompose import spectrum as spectrum
     from specdyn.spectra.result import Spectrum as Spectrum
     from specdyn.summaries import bias_table as bias_table
     from specdyn.summaries import layer_table as layer_table
+    from specdyn.summaries import scan_spheres as scan_spheres
     from specdyn.summaries import sphere_table as sphere_table
+    from specdyn.trajectories.baselines import random_walk_baseline as random_walk_baseline
+    from specdyn.trajectories.baselines import sign_flip_baseline as sign_flip_baseline
     from specdyn.trajectories.labelled import fit_sphere as fit_sphere
-    from specdyn.trajectories.labelled import random_walk_baseline as random_walk_baseline
+    from specdyn.trajectories.labelled import johnson_lindenstrauss as johnson_lindenstrauss
     from specdyn.trajectories.labelled import trajectory_pca as trajectory_pca
 
 # Each name is imported on first use, so that `import specdyn` loads no heavy library.
@@ -73,6 +83,7 @@ _HOMES = {
     "Truncate": "editing.edits",
     "best_of": "evaluation.comparison",
     "bias_table": "summaries",
+    "compare": "diagnostics.comparison",
     "edit_weight": "editing.updates",
     "edited": "editing.apply",
     "evaluate": "evaluation.comparison",
@@ -82,6 +93,7 @@ _HOMES = {
     "fit_sphere": "trajectories.labelled",
     "james_stein": "editing.updates",
     "james_stein_vectors": "editing.stored",
+    "johnson_lindenstrauss": "trajectories.labelled",
     "layer_table": "summaries",
     "load_basis": "nullspace.basis",
     "load_cifar10": "evaluation.cifar",
@@ -92,17 +104,25 @@ _HOMES = {
     "occupancy": "nullspace.energy",
     "open_run": "recording.run",
     "projected": "nullspace.projection",
-    "random_walk_baseline": "trajectories.labelled",
+    "random_walk_baseline": "trajectories.baselines",
     "rotated_mnist": "evaluation.domains",
+    "run_study": "nullspace.study",
+    "save_csv": "exports",
     "save_edited": "editing.apply",
+    "save_netcdf": "exports",
+    "scan_spheres": "summaries",
     "select_projection": "nullspace.selection",
+    "sign_flip_baseline": "trajectories.baselines",
+    "spectral_metrics": "diagnostics.tables",
     "spectrum": "spectra.decompose",
     "sphere_table": "summaries",
+    "spike_onsets": "diagnostics.tables",
     "sweep_checkpoints": "nullspace.history",
     "sweep_edits": "editing.sweep",
     "sweep_james_stein": "editing.sweep",
     "sweep_ranks": "nullspace.sweep",
     "trajectory_pca": "trajectories.labelled",
+    "write_report": "report.page",
 }
 _MODULES = {"plots": "plots", "priors": "editing.priors"}
 

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -61,10 +62,12 @@ def matching_layers(patterns: str | Iterable[str], names: Collection[str]) -> li
 
 
 def index_of_step(steps: list[int], step: Any) -> int:
-    if (step := whole_number("step", step, 0)) not in steps:
+    """The position of a step among ascending ones."""
+    index = bisect_left(steps, step := whole_number("step", step, 0))
+    if steps[index : index + 1] != [step]:
         nearest = sorted(sorted(steps, key=lambda known: abs(known - step))[:3])
         raise SpecdynError(f"step {step} was not recorded; nearest steps: {listing(nearest)}")
-    return steps.index(step)
+    return index
 
 
 def real_array(name: str, value: Any) -> np.ndarray:

@@ -21,8 +21,10 @@ from specdyn.nullspace.fitting import fit_bases
 from specdyn.nullspace.study import Study, run_study
 from specdyn.recording.recorder import Recorder
 from specdyn.recording.run import Run, open_run
+from specdyn.report.page import write_report
 from specdyn.summaries import bias_table, sphere_table
-from specdyn.trajectories.labelled import fit_sphere, random_walk_baseline, trajectory_pca
+from specdyn.trajectories.baselines import random_walk_baseline
+from specdyn.trajectories.labelled import fit_sphere, trajectory_pca
 
 EPOCHS = 60
 _BATCH = 64
@@ -40,6 +42,7 @@ class DemoResult:
     figures: list[Path]
     james_stein: xr.Dataset
     nullspace: Study
+    report: Path
 
 
 def digits_mlp() -> nn.Module:
@@ -53,7 +56,7 @@ def run_demo(
     seed: int = 0,
     progress: Callable[[int], object] | None = None,
 ) -> DemoResult:
-    """Record into `out/run`, with figures beside it. `progress` is called with 1 each epoch.
+    """Record into `out/run`, with figures and a report beside it. `progress` gets 1 an epoch.
 
     By default `out` is the first of demo/1, demo/2, ... that does not exist yet.
     """
@@ -69,7 +72,7 @@ def run_demo(
     layer, path = run["fc1"], run.trajectory("fc1")
     figures = {"spectrum": plots.spectrum_figure(layer)}
     for name, dim in (("sphere", 2), ("circle", 1)):
-        baseline = random_walk_baseline(path, dim, seed=seed)
+        baseline = random_walk_baseline(path, dim, null="all", seed=seed)
         figures[name] = plots.sphere_figure(fit_sphere(path, dim), baseline)
     figures["bias"] = plots.bias_figure(trajectory_pca(layer.bias))
     sweep = sweep_james_stein(model, [test_batch], q=_QS, controls=True, seed=seed)
@@ -79,7 +82,10 @@ def run_demo(
     figures["nullspace"] = plots.nullspace_figure(study.sweep, study.occupancy, choice)
     files = [plots.save(figure, folder / f"{name}.png") for name, figure in figures.items()]
     spheres = [sphere_table(run, dim=dim, seed=seed) for dim in (2, 1)]
-    return DemoResult(run, spheres, bias_table(run), files, sweep, study)
+    report = write_report(
+        run, folder / "report.html", james_stein=sweep, nullspace=study, seed=seed
+    )
+    return DemoResult(run, spheres, bias_table(run, seed=seed), files, sweep, study, report.file)
 
 
 def _project(model: nn.Module, train: Batch, test: Batch, seed: int) -> Study:

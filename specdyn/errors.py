@@ -52,3 +52,12 @@ def listing(items: Sequence[object], most: int = 8) -> str:
     """
     shown = ", ".join(map(str, items[:most])) or "none"
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def printable(text: object) -> str:
+    r"""A user's text with its control characters spelt out.
+
+    >>> print(printable("a\nb"))
+    a\nb
+    """
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

@@ -10,7 +10,15 @@ import specdyn
 from tests.helpers import drift
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("recording", "trajectories", "store-format", "james-stein", "nullspace")
+PAGES = (
+    "recording",
+    "trajectories",
+    "spectra",
+    "report",
+    "store-format",
+    "james-stein",
+    "nullspace",
+)
 
 
 @pytest.mark.parametrize(

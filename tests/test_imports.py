@@ -22,13 +22,14 @@ def test_importing_loads_no_heavy_library():
     run("import sys, specdyn.cli.app; assert not {'numpy', 'torch', 'xarray'} & set(sys.modules)")
 
 
-def test_analysing_a_run_does_not_load_torch(recorded):
+def test_analysing_a_run_does_not_load_torch(recorded, tmp_path):
     run(f"""
 import sys, specdyn
 path = specdyn.open_run({str(recorded.path)!r}).trajectory("fc1")
 specdyn.plots.sphere_figure(specdyn.fit_sphere(path), specdyn.random_walk_baseline(path))
 run = specdyn.open_run({str(recorded.path)!r})
 specdyn.james_stein_vectors(run["fc1"], prior=specdyn.priors.FrechetMean(run))
+specdyn.write_report(run, {str(tmp_path / "report.html")!r}, walks=9)
 assert "torch" not in sys.modules
 """)
 

@@ -36,3 +36,38 @@ def test_a_layer_that_allows_no_fit_gets_a_reason_and_the_rest_go_on(tmp_path):
         specdyn.bias_table(run, "1")
     with pytest.raises(specdyn.SpecdynError, match="too few steps"):
         specdyn.sphere_table(run, stop=2)
+
+
+def test_p_values_are_adjusted_for_the_layers(recorded):
+    for table in (specdyn.sphere_table(recorded, walks=99), specdyn.bias_table(recorded, flips=99)):
+        low, high = np.sort(table.p_value)
+        np.testing.assert_allclose(np.sort(table.p_adjusted), [min(2 * low, high), high])
+
+
+def test_one_null_may_be_chosen(recorded):
+    table = specdyn.sphere_table(recorded, "fc1", null="isotropic", walks=99)
+    baseline = specdyn.random_walk_baseline(recorded.trajectory("fc1"), walks=99)
+    assert (table.p_value, table.null_mean) == (baseline.p_value, baseline.null_mean)
+    assert "drift_p" not in table
+
+
+def test_scans_repeat_the_single_fit(recorded):
+    def scores(over):
+        return specdyn.scan_spheres(recorded, "fc1", over, window=8, walks=9).score.to_series()
+
+    path, fit = recorded.trajectory("fc1"), specdyn.fit_sphere
+    assert scores("dim").to_dict() == {dim: fit(path, dim).score for dim in range(1, 9)}
+    modes = {mode: fit(recorded.trajectory("fc1", mode)).score for mode in range(4)}
+    assert scores("mode").to_dict() == modes
+    windows = {10 * end - 10: fit(path[end - 8 : end]).score for end in (8, 12, 16, 20)}
+    assert scores("window").to_dict() == windows
+    narrow = specdyn.scan_spheres(recorded, "fc2", "dim", side="output", walks=9)
+    assert narrow.score.count() == 2 and "at least 4 entries" in narrow.reason.sel(dim=3).item()
+
+
+def test_a_run_at_some_steps(recorded):
+    assert recorded.at([50, 10])["fc1"].identical(recorded["fc1"].sel(step=[10, 50]))
+    assert recorded.between(15, 40).metrics.equals(recorded.metrics.sel(step=[20, 30, 40]))
+    assert recorded.thinned(3).steps == [0, 100, 190] and recorded.thinned(99).steps[1] == 10
+    with pytest.raises(specdyn.SpecdynError, match="not recorded"):
+        recorded.at([5])

@@ -1,20 +1,22 @@
 """The commands. Each parses, calls the library and prints."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
 
 import specdyn
-from specdyn.cli import views
 from specdyn.cli.james_stein import js
 from specdyn.cli.nullspace import FolderLists, nullspace
-from specdyn.cli.options import Json, Layers, Plot, RunPath, Seed, Side, Start, Stop
+from specdyn.cli.options import Json, Layers, RunPath, Seed, Start, Stop, Walks
 from specdyn.cli.output import emit, progress_bar, say
-from specdyn.errors import SpecdynError, listing
+from specdyn.cli.paths import bias, sphere
+from specdyn.cli.spectra import compare, metrics, spectrum
+from specdyn.errors import SpecdynError
+from specdyn.views.demo import demo_document, show_demo
+from specdyn.views.runs import info_document, show_info
 
 app = typer.Typer(
     help=specdyn.__doc__,
@@ -23,11 +25,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # its boxes cut long option names short
 )
-
-
-class Kind(StrEnum):
-    great = "great"
-    small = "small"
 
 
 def main() -> None:
@@ -42,7 +39,7 @@ def main() -> None:
 def demo(
     out: Annotated[
         Path | None,
-        Option(help="Where the run and figures go.", show_default="a new folder in demo/"),
+        Option(help="Where the run, figures and report go.", show_default="a new folder in demo/"),
     ] = None,
     seed: Seed = 0,
     json: Json = False,
@@ -52,97 +49,64 @@ def demo(
 
     with progress_bar("Training", EPOCHS) as advance:
         result = run_demo(out, seed, advance)
-    emit(views.demo_document(result), views.show_demo, json)
+    emit(demo_document(result), show_demo, json)
 
 
 @app.command()
 def info(path: RunPath, json: Json = False) -> None:
     """Show a run's steps, metrics, layers and skipped matrices."""
     run = specdyn.open_run(path)
-    emit(views.info_document(run, specdyn.layer_table(run)), views.show_info, json)
+    emit(info_document(run, specdyn.layer_table(run)), show_info, json)
 
 
 @app.command()
-def spectrum(
+def report(
     path: RunPath,
+    out: Annotated[Path, Option(help="The HTML file to write.")] = Path("report.html"),
     layers: Layers = None,
-    step: Annotated[int | None, Option(help="The step to show.", show_default="last")] = None,
-    top: Annotated[int, Option(min=1, help="How many leading values the table shows.")] = 4,
-    plot: Plot = None,
-    json: Json = False,
-) -> None:
-    """Show layers' singular values at a step."""
-    run = specdyn.open_run(path)
-    if not run.steps:
-        raise SpecdynError("the run has no snapshots yet")
-    step, variables = run.steps[-1] if step is None else step, ("singular_values", "frobenius_norm")
-    names = run.select(layers)
-    if plot:
-        layer = run.read(_only(names), variables)
-        specdyn.plots.save(specdyn.plots.spectrum_figure(layer, step), plot)
-    document = views.spectrum_document([run.read(n, variables, step) for n in names])
-    emit(document, lambda spectra: views.show_spectrum(spectra, top), json)
-
-
-@app.command()
-def sphere(
-    path: RunPath,
-    layers: Layers = None,
-    dim: Annotated[int, Option(help="The sphere's dimension.")] = 2,
-    kind: Annotated[Kind, Option(help="Great spheres are centred at the origin.")] = Kind.great,
-    mode: Annotated[int, Option(help="The vector's rank at the first step.")] = 0,
-    side: Annotated[Side, Option(help="Which side's vector.")] = Side.input,
-    track: Annotated[bool, Option(help="Follow the vector through crossings.")] = True,
     start: Start = None,
     stop: Stop = None,
-    walks: Annotated[int, Option(help="How many random walks make the baseline.")] = 1000,
+    james_stein: Annotated[
+        Path | None, Option("--js", help="What `specdyn js --json` printed.")
+    ] = None,
+    study: Annotated[
+        Path | None, Option("--nullspace", help="What `specdyn nullspace --json` printed.")
+    ] = None,
+    walks: Walks = 500,
     seed: Seed = 0,
-    plot: Plot = None,
     json: Json = False,
 ) -> None:
-    """Fit a sphere to the path of a singular vector, and compare it with random walks."""
-    run = specdyn.open_run(path)
-    names = run.select(layers)
-    vector: dict[str, Any] = {"mode": mode, "side": side.value, "track": track}
-    vector |= {"start": start, "stop": stop}
-    shape: dict[str, Any] = {"dim": dim, "kind": kind.value}
-    with progress_bar("Random walks", walks * (len(names) + bool(plot))) as advance:
-        null: dict[str, Any] = {"walks": walks, "seed": seed, "progress": advance}
-        if plot:
-            trajectory = run.trajectory(_only(names), **vector)
-            fit = specdyn.fit_sphere(trajectory, **shape)
-            baseline = specdyn.random_walk_baseline(trajectory, **shape, **null)
-            specdyn.plots.save(specdyn.plots.sphere_figure(fit, baseline), plot)
-        table = specdyn.sphere_table(run, names, **shape, **vector, **null)
-    emit(views.table_document(table), views.show_spheres, json)
-    if not json:
-        views.explain_spheres()
+    """Write one page on what happened to each layer, and what chance would not explain."""
+    run = specdyn.open_run(path).between(start, stop)
+    with progress_bar("Layers", len(run.select(layers))) as advance:
+        written = specdyn.write_report(
+            run,
+            out,
+            layers,
+            james_stein=james_stein,
+            nullspace=study,
+            walks=walks,
+            seed=seed,
+            progress=advance,
+        )
+    document = {"file": str(written.file), "summary": written.summary, "missing": written.missing}
+    lines = [*written.summary, *written.missing, "", f"Report: {written.file}"]
+    emit(document, lambda _: iter(lines), json)
 
 
 @app.command()
-def bias(
+def export(
     path: RunPath,
-    layers: Layers = None,
-    start: Start = None,
-    stop: Stop = None,
-    plot: Plot = None,
+    out: Annotated[Path, Option(help="The netCDF file to write.", show_default=False)],
     json: Json = False,
 ) -> None:
-    """Show how much of each bias's motion lies along its first principal components."""
+    """Write a run as one netCDF file, with a group for each layer."""
     run = specdyn.open_run(path)
-    table = specdyn.bias_table(run, layers, start=start, stop=stop)
-    if plot:
-        biases = run.read(_only(table.layer.values.tolist()), ("bias",)).bias
-        pca = specdyn.trajectory_pca(biases.sel(step=slice(start, stop)))
-        specdyn.plots.save(specdyn.plots.bias_figure(pca), plot)
-    emit(views.table_document(table), views.show_bias, json)
+    with progress_bar("Layers", len(run.layers)) as advance:
+        file = specdyn.save_netcdf(run, out, progress=advance)
+    emit({"file": str(file)}, lambda _: iter([f"Wrote {file}"]), json)
 
 
-app.command()(js)
+for command in (spectrum, metrics, compare, sphere, bias, js):
+    app.command()(command)
 app.command(cls=FolderLists)(nullspace)
-
-
-def _only(names: list[str]) -> str:
-    if len(names) > 1:
-        raise SpecdynError(f"--plot draws one layer; choose with --layer from {listing(names)}")
-    return names[0]

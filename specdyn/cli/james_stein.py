@@ -1,19 +1,17 @@
-"""`specdyn js`: its options, and what it shows."""
+"""`specdyn js`."""
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 import specdyn
 from specdyn.cli import options
 from specdyn.cli.options import Side
-from specdyn.cli.output import Record, emit, interval, print_table, progress_bar, say
-from specdyn.errors import SpecdynError, listing
-
-if TYPE_CHECKING:
-    import xarray as xr
+from specdyn.cli.output import emit, progress_bar, say
+from specdyn.errors import SpecdynError
+from specdyn.views.james_stein import show_sweep, sweep_document
 
 
 class Noise(StrEnum):
@@ -126,75 +124,3 @@ def _prior(
             raise SpecdynError("--prior earlier needs --prior-step")
         return priors.EarlierStep(run, step)
     return (priors.FrechetMean if kind is Prior.frechet else priors.SphereSpan)(run, stop=step)
-
-
-def sweep_document(sweep: "xr.Dataset") -> dict[str, Any]:
-    """Everything but the outcomes of single examples."""
-
-    def fields(part: "xr.Dataset", prefix: str) -> dict[str, Any]:
-        names = [str(name) for name in part if str(name).startswith(prefix)]
-        return {n.removeprefix(prefix): part[n].item() for n in names if not part[n].ndim}
-
-    def rows(part: "xr.Dataset", prefix: str) -> list[Record]:
-        curves = part[[name for name in part if part[name].dims == ("q",)]]
-        plain = curves.drop_vars([name for name in curves if not str(name).startswith(prefix)])
-        return [{"q": q} | fields(plain.sel(q=q), prefix) for q in part.q.values.tolist()]
-
-    controls = sweep.control.values.tolist() if "control" in sweep.dims else []
-    largest = zip(
-        sweep.layer.values.tolist(), sweep.applied_q.max("q").values.tolist(), strict=True
-    )
-    held_out = {"q": sweep.best.item(), "examples": sweep.held_out.sum().item()}
-    return sweep.attrs | {
-        "layers": sweep.layer.values.tolist(),
-        "capped": {name: most for name, most in largest if most < sweep.q.max()},
-        "examples": sweep.sizes["example"],
-        "baseline": fields(sweep, "baseline_"),
-        "sweep": rows(sweep, ""),
-        "controls": {name: rows(sweep.sel(control=name), "control_") for name in controls},
-        "best": held_out | fields(sweep, "best_"),
-    }
-
-
-def show_sweep(sweep: Record) -> None:
-    baseline, best, scored = sweep["baseline"], sweep["best"], sweep.get("scored_classes")
-    say(
-        f"James–Stein on the {sweep['side']} side of {listing(sweep['layers'], most=4)}; "
-        f"{sweep['examples']:,} examples" + (f", scored on {scored} classes" if scored else ""),
-        f"Unedited: top-1 {baseline['top1']:.2%}, top-5 {baseline['top5']:.2%}, loss "
-        f"{baseline['loss']:.4f}. Changes come with {sweep['level']:.0%} paired intervals.",
-    )
-    headings = ["q", "top-1", "change", "top-5", "change", "loss", "change"]
-    rows = [
-        [row["q"]]
-        + [cell for top in ("top1", "top5") for cell in (f"{row[top]:.2%}", _change(row, top))]
-        + [f"{row['loss']:.4f}", _change(row, "loss")]
-        for row in sweep["sweep"]
-    ]
-    print_table(headings, rows)
-    if controls := sweep["controls"]:
-        by_q = zip(*controls.values(), strict=True)
-        rows = [[pair[0]["q"], *(_change(row, "top1") for row in pair)] for pair in by_q]
-        say("Controls: the change in top-1 with the top q components removed, or made random")
-        print_table(["q", *controls], rows)
-    if sweep["capped"]:
-        say(f"Capped: {listing([f'{name} at q = {q}' for name, q in sweep['capped'].items()])}")
-    say(_verdict(best, sweep["examples"] - best["examples"]))
-
-
-def _verdict(best: Record, choosing: int) -> str:
-    if not best["examples"]:
-        return "One example is too few to choose a q."
-    if not best["q"]:
-        return f"No q beat the unedited model on the {choosing:,} examples used for choosing."
-    low, high = best["top1_change_low"], best["top1_change_high"]
-    meaning = "a real gain" if low > 0 else "a real loss" if high < 0 else "within chance"
-    return (
-        f"Best on {choosing:,} examples: q = {best['q']}. On the other {best['examples']:,}, "
-        f"top-1 changes by {_change(best, 'top1')} points: {meaning}."
-    )
-
-
-def _change(row: Record, metric: str) -> str:
-    scale, digits = (1, 4) if metric == "loss" else (100, 2)
-    return interval(row, f"{metric}_change", scale, digits)

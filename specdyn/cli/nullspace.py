@@ -1,26 +1,21 @@
-"""`specdyn nullspace`: its options, and what it shows."""
+"""`specdyn nullspace`."""
 
 import math
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 from typer.core import TyperCommand
 
 import specdyn
 from specdyn.cli import options
-from specdyn.cli.output import Record, emit, interval, print_table, progress_bar, say
-from specdyn.errors import SpecdynError, listing
-
-if TYPE_CHECKING:
-    import xarray as xr
-
-    from specdyn.nullspace.study import Study
+from specdyn.cli.output import emit, progress_bar, say
+from specdyn.errors import SpecdynError
+from specdyn.views.nullspace import show_study, study_document
 
 _FOLDER_LISTS = ("--train", "--select", "--test")
 _CHECK_SHARE, _MOST_CHECK_IMAGES = 0.2, 1000
-_RULES = {"held_out": "held out", "layer_oracle": "layer oracle*", "oracle": "oracle*"}
 
 
 class Method(StrEnum):
@@ -172,76 +167,3 @@ def _loaders(
     aside = min(math.ceil(_CHECK_SHARE * len(training.dataset)), _MOST_CHECK_IMAGES)  # type: ignore[arg-type]
     check, fit = sampled(training, [min(aside, limit or aside), fit_images], seed)
     return fit, {"train": check} | {n: sampled(d, [limit], seed)[0] for n, d in domains.items()}
-
-
-def study_document(study: "Study") -> dict[str, Any]:
-    def records(table: "xr.Dataset", *dims: str) -> list[Record]:
-        names = [name for name, values in table.items() if {*dims} <= {*values.dims}]
-        frame = table[names].to_dataframe().reset_index()
-        return frame.dropna(subset=names[:1]).to_dict("records")
-
-    return {
-        "level": study.sweep.attrs["level"],
-        "chosen_on": study.held_out,
-        "in_domain": study.occupancy.attrs["reference"],
-        "domains": records(study.sweep.drop_dims("layer").drop_vars("keep"), "domain"),
-        "occupancy": records(study.occupancy, "layer", "domain"),
-        "selections": {rule: records(table, "domain") for rule, table in study.selections.items()},
-        "sweep": records(study.sweep, "rank", "domain"),
-        "over_training": [] if study.history is None else records(study.history, "step", "domain"),
-    }
-
-
-def show_study(study: Record) -> None:
-    domains, by_layer = study["domains"], dict[str, list[Record]]()
-    for row in study["occupancy"]:
-        by_layer.setdefault(row["layer"], []).append(row)
-    say(f"Feature energy outside the training subspace, and its AUROC against {study['in_domain']}")
-    rows: list[list[Any]] = [
-        [layer, *(f"{cell['occupancy']:.1%} ({cell['auroc']:.2f})" for cell in cells)]
-        for layer, cells in by_layer.items()
-    ]
-    rows.append(["accuracy", *(f"{domain['baseline_accuracy']:.1%}" for domain in domains)])
-    rows.append(["examples", *(f"{domain['examples']:,}" for domain in domains)])
-    print_table(["", *(domain["domain"] for domain in domains)], rows)
-
-    say("", f"Changes in accuracy, in points, with {study['level']:.0%} paired intervals")
-    rows = [
-        [
-            row["domain"],
-            _RULES[rule],
-            _projection(row),
-            f"{row['accuracy']:.1%}",
-            interval(row, "change", 100, 1),
-            interval(row, "in_domain_change", 100, 1),
-            "-" if rule == "held_out" else f"{100 * row['luck_bound']:.1f}",
-        ]
-        for by_rule in zip(*study["selections"].values(), strict=True)
-        for rule, row in zip(study["selections"], by_rule, strict=True)
-    ]
-    headings = ["domain", "rule", "projection", "accuracy", "change", study["in_domain"], "luck"]
-    print_table(headings, rows)
-    say(
-        f"Held out: chosen on {listing(study['chosen_on'])}, without test labels.",
-        "* An upper bound, chosen with test labels; on average, luck alone gives up to `luck`.",
-    )
-    if history := study["over_training"]:
-        say("", f"Over training, with {_projection(history[0])}")
-        rows = [
-            [
-                row["step"],
-                row["domain"],
-                f"{row['baseline_accuracy']:.1%}",
-                interval(row, "change", 100, 1),
-                f"{row['occupancy']:.1%}",
-            ]
-            for row in history
-        ]
-        print_table(["step", "domain", "unprojected", "change", "occupancy"], rows)
-
-
-def _projection(row: Record) -> str:
-    if not row["layer"]:
-        return "none"
-    partial = f", λ {row['keep']:g}" if row["keep"] else ""
-    return f"{row['layer']}, {row['method']}, rank {row['rank']}{partial}"

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from specdyn.errors import SpecdynError
+from specdyn.errors import SpecdynError, listing
 
 
 class Side(StrEnum):
@@ -28,6 +28,8 @@ Plot = Annotated[
 Start = Annotated[int | None, Option(help="The first step to use.")]
 Stop = Annotated[int | None, Option(help="The last step to use.")]
 Seed = Annotated[int, Option(help="The random seed.")]
+Walks = Annotated[int, Option(help="How many random walks make each baseline.")]
+Csv = Annotated[Path | None, Option(help="Also write the table to this CSV file.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
 Model = Annotated[
@@ -53,6 +55,12 @@ Restrict = Annotated[
 ]
 Device = Annotated[str, Option(help="Such as cpu or cuda; auto takes CUDA where there is one.")]
 BatchSize = Annotated[int | None, Option(help="Images a batch.", show_default="to suit the device")]
+
+
+def only_layer(names: list[str]) -> str:
+    if len(names) > 1:
+        raise SpecdynError(f"this needs one layer; choose with --layer from {listing(names)}")
+    return names[0]
 
 
 def whole_numbers(option: str, text: str) -> Iterator[int]:

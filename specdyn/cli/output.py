@@ -2,54 +2,35 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import rich.table
 from rich import box
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Column, Table
 from rich.text import Text
 
-Record = Mapping[str, Any]
+from specdyn.errors import printable
+from specdyn.views.blocks import Blocks, Record, Table, cell_text
 
 _UNLIMITED_WIDTH = 10_000
 
 
-def say(*lines: str, stderr: bool = False) -> None:
-    console = Console(stderr=stderr, soft_wrap=True)
-    for line in lines:
-        console.print(_text(line))
+def say(line: str, stderr: bool = False) -> None:
+    Console(stderr=stderr, soft_wrap=True).print(_text(line))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Text goes left and numbers right. Nothing is ever cut short."""
-    rows = list(rows)
-    is_text = [any(isinstance(row[i], str) for row in rows) for i in range(len(headings))]
-    columns = [
-        Column(_text(heading), justify="left" if left else "right")
-        for heading, left in zip(headings, is_text, strict=True)
-    ]
-    table = Table(
-        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
-    )
-    for row in rows:
-        table.add_row(*(_text(_cell(value)) for value in row))
-    Console(width=_UNLIMITED_WIDTH).print(table)
-
-
-def interval(row: Record, name: str, scale: float, digits: int) -> str:
-    """A change with the ends of its interval, which the row holds as `_low` and `_high`."""
-    change, low, high = (f"{scale * row[name + end]:+z.{digits}f}" for end in ("", "_low", "_high"))
-    return f"{change} [{low}, {high}]"
-
-
-def emit(document: Record, show: Callable[[Record], None], as_json: bool) -> None:
+def emit(document: Record, show: Callable[[Record], Blocks], as_json: bool) -> None:
     if as_json:
         print(json.dumps(_strict(document), indent=2))
-    else:
-        show(document)
+        return
+    for block in show(document):
+        if isinstance(block, Table):
+            _print_table(block)
+        else:
+            say(block)
 
 
 @contextmanager
@@ -60,14 +41,22 @@ def progress_bar(description: str, total: int | None) -> Iterator[Callable[[floa
         yield lambda done: progress.advance(task, done)
 
 
+def _print_table(table: Table) -> None:
+    """Text goes left and numbers right. Nothing is ever cut short."""
+    columns = [
+        rich.table.Column(_text(heading), justify="left" if table.is_text(index) else "right")
+        for index, heading in enumerate(table.headings)
+    ]
+    drawn = rich.table.Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for row in table.rows:
+        drawn.add_row(*(_text(cell_text(value)) for value in row))
+    Console(width=_UNLIMITED_WIDTH).print(drawn)
+
+
 def _text(text: str) -> Text:
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return "-" if math.isnan(value) else f"{value:.5g}"
-    return str(value)
+    return Text(printable(text))
 
 
 def _strict(value: Any) -> Any:

@@ -18,7 +18,8 @@ from specdyn._checks import index_of_step, one_of, real_array, whole_number
 from specdyn.errors import SpecdynError, listing
 from specdyn.spectra.result import SIDES, Side
 from specdyn.trajectories.frechet import frechet_mean
-from specdyn.trajectories.labelled import Kind, fit_sphere
+from specdyn.trajectories.labelled import fit_sphere
+from specdyn.trajectories.series import Kind
 
 if TYPE_CHECKING:
     from torch import nn

@@ -41,6 +41,10 @@ def run_study(
     keep: float | Iterable[float] = 0.0,
     progress: Progress = None,
 ) -> Study:
+    """`sweep_ranks`, `occupancy` and every rule of `select_projection`, for `write_report`.
+
+    `held_out`, `train` and `in_domain` name domains, in the roles that `select_projection` gives.
+    """
     sweep = sweep_ranks(model, bases, domains, ranks, keep, progress=progress)
     shares = occupancy(model, bases, domains, in_domain, progress=progress)
     selections = {

@@ -5,18 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.animation import Animation, PillowWriter
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from specdyn.errors import SpecdynError
+from specdyn._files import replacing
+from specdyn.errors import SpecdynError, printable
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
 YELLOW, SKY = "#E69F00", "#56B4E9"
 GREY = "#B4B9C0"
+NULL_COLOURS = {"isotropic": GREY, "momentum": GREEN, "drift": PINK, "flipped": SKY}
 
 
 def axes_or_new(ax: Axes | None, projection: str | None = None) -> Any:
@@ -33,7 +36,7 @@ def axes_or_new(ax: Axes | None, projection: str | None = None) -> Any:
 
 def set_title(ax: Axes, *parts: str | None) -> None:
     # A layer's name is text, even when it holds dollar signs.
-    ax.set_title(": ".join(filter(None, parts)), fontsize="medium", parse_math=False)
+    ax.set_title(printable(": ".join(filter(None, parts))), fontsize="medium", parse_math=False)
 
 
 def draw_band(ax: Axes, x: Any, y: Any, low: Any, high: Any, colour: str, label: str) -> None:
@@ -41,9 +44,14 @@ def draw_band(ax: Axes, x: Any, y: Any, low: Any, high: Any, colour: str, label:
     ax.fill_between(x, low, high, color=colour, alpha=0.16, linewidth=0)
 
 
-def add_legend(ax: Axes) -> None:
-    for text in ax.legend(frameon=False, fontsize="small").get_texts():
+def add_legend(ax: Axes, place: Any = "best") -> None:
+    for text in ax.legend(frameon=False, fontsize="small", loc=place).get_texts():
         text.set_parse_math(False)
+
+
+def add_top_legend(ax: Axes, columns: int) -> None:
+    compact: dict[str, Any] = {"columnspacing": 1, "handlelength": 1, "borderaxespad": 0}
+    ax.legend(frameon=False, fontsize="small", loc="upper center", ncols=columns, **compact)
 
 
 def step_colours(steps: np.ndarray) -> ScalarMappable:
@@ -56,14 +64,20 @@ def add_step_bar(ax: Any, colours: ScalarMappable, shrink: float = 1.0) -> None:
     bar.outline.set_visible(False)
 
 
-def save(figure: Figure | Axes, file: str | os.PathLike[str]) -> Path:
-    """Write a figure, in the format of the file's suffix (PNG if it has none)."""
+def save(figure: Figure | Axes | Animation, file: str | os.PathLike[str]) -> Path:
+    """Write a figure in the format of the file's suffix: by default PNG, or GIF if it moves."""
     file = Path(file).expanduser()
-    file = file if file.suffix else file.with_suffix(".png")
-    whole: Any = figure.figure
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        whole.savefig(file, dpi=200)
-    except (OSError, ValueError) as error:
-        raise SpecdynError(f"cannot write {file}: {error}") from error
+    if not file.suffix:
+        file = file.with_suffix(".gif" if isinstance(figure, Animation) else ".png")
+    with replacing(file) as partial:
+        try:
+            if not isinstance(figure, Animation):
+                whole: Any = figure.figure
+                whole.savefig(partial, dpi=200)
+            elif file.suffix.lower() in (".gif", ".png", ".webp"):
+                figure.save(partial, PillowWriter(fps=8), dpi=110)
+            else:
+                raise ValueError("an animation is written as GIF, PNG or WebP")
+        except ValueError as error:
+            raise SpecdynError(f"cannot write {file}: {error}") from error
     return file

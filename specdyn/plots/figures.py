@@ -5,6 +5,7 @@ from functools import partial
 import xarray as xr
 from matplotlib.figure import Figure, SubFigure
 
+from specdyn.plots.diagnostics import plot_density, plot_metric_map, plot_tail
 from specdyn.plots.nullspace import (
     plot_accuracy_over_training,
     plot_layer_ranks,
@@ -14,7 +15,7 @@ from specdyn.plots.nullspace import (
 )
 from specdyn.plots.paths import plot_pca, plot_pca_shares
 from specdyn.plots.spectra import plot_singular_values, plot_spectrum
-from specdyn.plots.spheres import plot_baseline, plot_residual, plot_sphere
+from specdyn.plots.spheres import plot_baseline, plot_residual, plot_scan, plot_sphere
 from specdyn.plots.sweeps import plot_james_stein
 
 
@@ -24,6 +25,29 @@ def spectrum_figure(layer: xr.Dataset, step: int | None = None) -> Figure:
     left, right = figure.subplots(1, 2)
     plot_spectrum(layer, step, ax=left)
     plot_singular_values(layer, ax=right)
+    return figure
+
+
+def density_figure(layer: xr.Dataset, step: int | None = None) -> Figure:
+    """A spectrum beside the Marchenko–Pastur law, and its tail beside the fitted power law."""
+    figure = Figure((9.5, 3.4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    plot_density(layer, step, left)
+    plot_tail(layer, step, right)
+    return figure
+
+
+def metric_figure(metrics: xr.Dataset, metric: str = "alpha") -> Figure:
+    """`plot_metric_map`, as tall as its layers need."""
+    layers = metrics.sizes.get("layer", 1)
+    figure = Figure((6.4, max(2.4, 1.2 + 0.125 * min(layers, 60))), layout="constrained")
+    plot_metric_map(metrics, metric, figure.subplots())
+    return figure
+
+
+def scan_figure(scan: xr.Dataset) -> Figure:
+    figure = Figure((5.5, 3.8), layout="constrained")
+    plot_scan(scan, figure.subplots())
     return figure
 
 

@@ -10,7 +10,16 @@ from matplotlib.ticker import MaxNLocator
 
 from specdyn._checks import index_of_step, whole_number
 from specdyn.errors import SpecdynError
-from specdyn.plots.canvas import BLUE, GREEN, GREY, ORANGE, PINK, axes_or_new, set_title
+from specdyn.plots.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    add_top_legend,
+    axes_or_new,
+    set_title,
+)
 from specdyn.spectra.result import Spectrum
 
 
@@ -58,10 +67,11 @@ def plot_singular_values(layer: xr.Dataset, top: int = 4, ax: Axes | None = None
             "label": f"other {rest.shape[1]}",
         }
         ax.fill_between(steps, rest[:, -1], rest[:, 0], **band)
-        ax.plot(steps, np.median(rest, axis=1), color="0.4", lw=0.9, ls="--", label="their median")
+        ax.plot(steps, np.median(rest, axis=1), color="0.4", lw=0.9, ls="--", label="median")
     ax.set(xlabel="step", ylabel="singular value", ylim=(0, None))
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    ax.set_ylim(0, 1.3 * ax.get_ylim()[1])
+    add_top_legend(ax, columns=3)
     set_title(ax, layer.attrs.get("layer"), "singular values over training")
     return ax
 

@@ -13,14 +13,20 @@ from specdyn._checks import one_of
 from specdyn.errors import SpecdynError, UndefinedFitError
 from specdyn.plots.canvas import (
     GREY,
+    NULL_COLOURS,
     ORANGE,
+    add_legend,
     add_step_bar,
+    add_top_legend,
     axes_or_new,
+    draw_band,
     set_title,
     step_colours,
 )
+from specdyn.trajectories.baselines import hardest
 from specdyn.trajectories.geometry import geodesic_path
 
+_SCANNED = {"dim": "sphere dimension", "mode": "mode", "window": "last step of the window"}
 _ARC_PIECES = 12
 _TILT = 0.25  # radians above the path, enough to show depth
 
@@ -42,8 +48,9 @@ def plot_sphere(
     if baseline is not None:
         if not np.isclose(baseline.observed, fit.score, equal_nan=True):
             raise SpecdynError("the baseline is for another path, dimension or kind than the fit")
-        walks = f"{baseline.null_mean.item():.3f} ± {baseline.null_std.item():.3f}"
-        scores = f"score {fit.score.item():.3f}, random walks {walks}"
+        judge = hardest(baseline)
+        walks = f"{judge.null_mean.item():.3f} ± {judge.null_std.item():.3f}"
+        scores = f"score {fit.score.item():.3f}, {judge.attrs['null']} walks {walks}"
         lines.insert(0, fit.attrs.get("reason", scores))
 
     ax = axes_or_new(ax, "3d" if dim == 2 else None)
@@ -71,26 +78,49 @@ def plot_residual(fit: xr.Dataset, ax: Axes | None = None) -> Axes:
 def plot_baseline(
     baseline: xr.Dataset, quantity: Literal["score", "rss"] = "score", ax: Axes | None = None
 ) -> Axes:
-    """A histogram of the walks' scores or RSS, with the observed value marked."""
+    """A histogram of each null's scores or RSS, with the observed value marked."""
     one_of("quantity", quantity, ("score", "rss"))
     if reason := baseline.attrs.get("reason"):
         raise UndefinedFitError(f"there is no baseline to draw: {reason}")
-    values = baseline[quantity].values
+    judge = hardest(baseline)
+    names = baseline.null.values if "null" in baseline.dims else [baseline.attrs["null"]]
+    nulls = np.atleast_2d(baseline[quantity].values)
     observed = baseline["observed" if quantity == "score" else "observed_rss"].item()
     # Bins over the whole range keep a narrow null visible when the observed value lies far off.
-    span = max(np.ptp(np.append(values, observed)), 1e-6 * abs(observed), 1e-12)
-    width = max(np.ptp(values) / 30, span / 120)
-    bins = np.arange(values.min() - width / 2, values.max() + width, width)
-    ax = axes_or_new(ax)
-    walks = f"{len(values):,} {baseline.attrs['null']} walks"
-    counts, _, _ = ax.hist(values, bins, color=GREY, label=walks)
-    p_value = f" (p = {baseline.p_value.item():.2g})" if quantity == "score" else ""
-    ax.axvline(observed, ymax=0.72, color=ORANGE, lw=2, label=f"observed {observed:.3g}{p_value}")
-    ax.set(xlabel="score" if quantity == "score" else "RSS", ylabel="walks")
-    ax.set_ylim(0, 1.4 * np.max(counts))
-    ax.xaxis.set_major_locator(MaxNLocator(5))
-    compact: dict[str, Any] = {"ncols": 2, "columnspacing": 1.2, "handlelength": 1}
-    ax.legend(frameon=False, fontsize="small", loc="upper center", **compact)
+    span = max(np.ptp(np.append(nulls, observed)), 1e-6 * abs(observed), 1e-12)
+    ax, peak = axes_or_new(ax), 0
+    for name, values in zip(names, nulls, strict=True):
+        width = max(np.ptp(values) / 30, span / 120)
+        bins = np.arange(values.min() - width / 2, values.max() + width, width)
+        counts, label = np.histogram(values, bins)[0], name if len(names) > 1 else f"{name} walks"
+        ax.stairs(counts, bins, fill=True, color=NULL_COLOURS[name], alpha=0.8, label=label)
+        peak = max(peak, counts.max())
+    p_value = f"p = {judge.p_value.item():.2g} against {judge.attrs['null']}"
+    ax.plot([observed] * 2, [0, peak], color=ORANGE, lw=2, label="observed")
+    ax.set(
+        xlabel=f"score {observed:.3f}, {p_value}" if quantity == "score" else "RSS",
+        ylabel=f"of {nulls.shape[1]:,} walks",
+    )
+    ax.set_ylim(0, (1.4 if len(names) == 1 else 1.65) * peak)
+    ax.locator_params(nbins=5)
+    add_top_legend(ax, columns=3)
+    return ax
+
+
+def plot_scan(scan: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """The scores of `scan_spheres`, beside each null's mean ± 2 standard deviations."""
+    if not isinstance(scan, xr.Dataset) or "over" not in scan.attrs:
+        raise SpecdynError("this plot takes the result of scan_spheres")
+    ax, places = axes_or_new(ax), scan[scan.attrs["over"]]
+    for name, colour in NULL_COLOURS.items():
+        if f"{name}_mean" in scan:
+            mean, reach = scan[f"{name}_mean"], 2 * scan[f"{name}_std"]
+            draw_band(ax, places, mean, mean - reach, (mean + reach).clip(max=1), colour, name)
+    ax.plot(places, scan.score, "o-", color=ORANGE, label="observed")
+    ax.set(xlabel=_SCANNED[scan.attrs["over"]], ylabel="score")
+    ax.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+    add_legend(ax)
+    set_title(ax, scan.attrs["layer"], f"{scan.attrs['kind']} spheres")
     return ax
 
 

@@ -1,5 +1,6 @@
 """Read a recorded run."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import xarray as xr
 
-from specdyn._checks import index_of_step, matching_layers, one_of
+from specdyn._checks import index_of_step, matching_layers, one_of, whole_number
 from specdyn.errors import SpecdynError, UnknownLayerError, listing
 from specdyn.recording.layout import DIMENSIONS, LayerInfo
 from specdyn.recording.store import Checkpoint, Store
+from specdyn.spectra.result import Spectrum
 from specdyn.trajectories.labelled import layer_trajectory
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ class Run:
         layers: the recorded layers' names, in the model's order.
         steps: the recorded steps, ascending.
         skipped: matrices that could not be recorded, with the reason for each.
+        superseded: how many snapshots are hidden because their step, or an earlier one, came again.
         versions: of the libraries that began the run.
     """
 
@@ -43,6 +46,7 @@ class Run:
         self.steps: list[int] = self._steps.tolist()
         self.layers = [layer.name for layer in store.layout.layers]
         self.skipped = dict(store.skipped)
+        self.superseded = store.rows - len(self._rows)
         self.versions = dict(store.versions)
         self._positions = {
             name: position
@@ -75,10 +79,27 @@ class Run:
         """The steps that `load_weights` takes."""
         return sorted({kept.step for kept in self._checkpoints() if kept.step is not None})
 
-    @property
-    def superseded(self) -> int:
-        """How many snapshots are hidden because their step, or an earlier one, came again."""
-        return self._store.rows - len(self._rows)
+    def require_snapshots(self) -> None:
+        if not self.steps:
+            raise SpecdynError("the run has no snapshots yet")
+
+    def at(self, steps: Iterable[int]) -> "Run":
+        """The run as if it had only these steps. Every analysis takes it, and reads only those."""
+        chosen = sorted({index_of_step(self.steps, step) for step in steps})
+        part = copy.copy(self)
+        part._rows, part._steps = self._rows[chosen], self._steps[chosen]
+        part.steps = part._steps.tolist()
+        return part
+
+    def between(self, start: int | None, stop: int | None) -> "Run":
+        """The run from step `start` to `stop`, both included; None leaves that end open."""
+        low, high = (-np.inf if start is None else start), (np.inf if stop is None else stop)
+        return self.at(self._steps[(low <= self._steps) & (self._steps <= high)])
+
+    def thinned(self, most: int) -> "Run":
+        """The run at no more than `most` evenly spaced snapshots, the first and last among them."""
+        count = min(whole_number("most", most, 2), len(self.steps))
+        return self.at(self._steps[np.linspace(0, len(self.steps) - 1, count).round().astype(int)])
 
     def select(self, layers: str | Iterable[str] | None = None) -> list[str]:
         """The recorded layers that match names or globs; by default all."""
@@ -125,6 +146,16 @@ class Run:
         attrs = {"layer": name, "kind": info.kind, "shape": shape, "dtype": info.dtype}
         return layer.assign_coords(ranks).assign_attrs(attrs)
 
+    def spectrum(self, name: str, step: int | None = None) -> Spectrum:
+        """A layer at one step, by default the last, as `specdyn.spectrum` gives it."""
+        self.require_snapshots()
+        fields = ("singular_values", "input_vectors", "output_vectors", "frobenius_norm")
+        layer = self.read(name, fields, self.steps[-1] if step is None else step)
+        values, inputs, outputs, norm = (layer[field].values[0] for field in fields)
+        # One float64 layer widens the vectors of the whole store, but not their precision.
+        dtype = np.float64 if layer.attrs["dtype"] == "float64" else np.float32
+        return Spectrum(values, inputs.astype(dtype), outputs.astype(dtype), float(norm))
+
     def trajectory(
         self,
         name: str,
@@ -151,8 +182,7 @@ class Run:
         """
         one_of("side", side, ("input", "output"))
         variables = tuple({"singular_values", "input_vectors", f"{side}_vectors"})
-        window = self.read(name, variables).sel(step=slice(start, stop))
-        return layer_trajectory(window, mode, side, track)
+        return layer_trajectory(self.between(start, stop).read(name, variables), mode, side, track)
 
     def checkpoint_path(self, step: int | None = None) -> Path:
         """The safetensors file kept at `step`, or the newest."""

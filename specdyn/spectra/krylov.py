@@ -14,7 +14,7 @@ from scipy.linalg import eigh
 
 from specdyn._threads import RunJobs
 from specdyn.spectra.result import Spectrum, assemble
-from specdyn.spectra.routes import Scratch, as_array, in_float64
+from specdyn.spectra.routes import Scratch, aligned, as_array, in_float64
 
 _LEAST_WIDTH = 4  # a block holds at least the vectors asked for, so no repeated value is missed
 _WIDEST_SINGLE_RATIO = 5  # of the first value to the last; beyond it, float32 products lose digits
@@ -89,7 +89,8 @@ class _Rows:
         height = max(64, _BLOCK_ENTRIES // self.width)
         for first in range(0, len(part), height):
             block = part[first : first + height]
-            yield block if single or block.dtype == np.float64 else in_float64(block, self._scratch)
+            is_ready = single or block.dtype == np.float64
+            yield aligned(block) if is_ready else in_float64(block, self._scratch)
 
 
 def _iterate(rows: _Rows, top_k: int, steps: int, single: bool) -> np.ndarray | None:

@@ -7,6 +7,8 @@ import numpy as np
 from scipy.integrate import quad
 from scipy.optimize import brentq
 
+_TRACY_WIDOM_99 = 2.0234
+
 
 @cache
 def marchenko_pastur_median(ratio: float) -> float:
@@ -30,3 +32,46 @@ def noise_scale(values: np.ndarray, shape: tuple[int, int]) -> float:
     """σ̂, the standard deviation of the noise in one entry, from all the singular values."""
     short, long = sorted(shape)
     return float(np.median(values)) / math.sqrt(long * marchenko_pastur_median(short / long))
+
+
+def marchenko_pastur_density(
+    values: np.ndarray, shape: tuple[int, int], noise: float
+) -> np.ndarray:
+    """The density of the singular values of pure noise, at `values`."""
+    low, high = bulk_edges(shape, noise)
+    roots = np.sqrt(np.maximum((high**2 - values**2) * (values**2 - low**2), 0))
+    scale = np.pi * min(shape) * noise**2 * values
+    return np.divide(roots, scale, out=np.zeros_like(roots), where=scale > 0)
+
+
+def bulk_edges(shape: tuple[int, int], noise: float) -> tuple[float, float]:
+    """The least and largest singular value of noise, in the limit of large matrices."""
+    short, long = map(math.sqrt, sorted(shape))
+    return noise * (long - short), noise * (long + short)
+
+
+def spike_threshold(shape: tuple[int, int], noise: float) -> float:
+    """The singular value that the largest of pure noise passes once in a hundred (Tracy–Widom)."""
+    a, b = (math.sqrt(side - 0.5) for side in shape)
+    return noise * math.sqrt((a + b) ** 2 + _TRACY_WIDOM_99 * (a + b) * (1 / a + 1 / b) ** (1 / 3))
+
+
+def hard_threshold(shape: tuple[int, int], noise: float) -> float:
+    """Gavish and Donoho's λ*σ√N: keeping a component below it adds more error than signal.
+
+    >>> math.isclose(hard_threshold((9, 9), noise=1 / 3), 4 / math.sqrt(3))
+    True
+    """
+    ratio = min(shape) / max(shape)
+    root = math.sqrt(ratio**2 + 14 * ratio + 1)
+    return noise * math.sqrt(max(shape) * (2 * (ratio + 1) + 8 * ratio / (ratio + 1 + root)))
+
+
+def expected_overlap(value: float, length: int, other: int, noise: float) -> float:
+    """cos² between a spike's vector of `length` entries and the true one; 0 inside the bulk."""
+    ratio = length / other
+    excess = (value / noise) ** 2 / other - 1 - ratio
+    if excess <= 2 * math.sqrt(ratio):
+        return 0.0
+    strength = (excess + math.sqrt(max(excess**2 - 4 * ratio, 0))) / 2
+    return (1 - ratio / strength**2) / (1 + ratio / strength)

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 Side = Literal["input", "output"]
-SIDES = ("input", "output")
+SIDES: tuple[Side, Side] = ("input", "output")
 
 
 def relative_zero(is_float64: bool) -> float:

@@ -43,6 +43,11 @@ def as_array(matrix: torch.Tensor) -> np.ndarray:
     return (matrix.view(torch.uint16) if matrix.dtype == torch.bfloat16 else matrix).numpy()
 
 
+def aligned(part: np.ndarray) -> np.ndarray:
+    """Weights mapped from a file can start at any byte, and BLAS does not take those."""
+    return part if part.flags.aligned else part.copy("K")
+
+
 def in_float64(part: np.ndarray, scratch: Scratch) -> np.ndarray:
     """Part of `as_array`'s result, converted into the thread's buffer."""
     if part.dtype == np.uint16:  # bfloat16 is the upper half of a float32
@@ -110,9 +115,12 @@ class _Gram(Route):
 
     def _blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
         """Runs of columns in float64, small enough to stay in the cache."""
+        return (in_float64(part, self._scratch) for part in self._columns(start, stop))
+
+    def _columns(self, start: int, stop: int) -> Iterator[np.ndarray]:
         width = max(_BLOCK_COLUMNS, _BLOCK_ENTRIES // len(self._matrix))
         for first in range(start, stop, width):
-            yield in_float64(self._matrix[:, first : min(first + width, stop)], self._scratch)
+            yield self._matrix[:, first : min(first + width, stop)]
 
     def _reduce(self) -> float:
         if not self._grams:
@@ -133,7 +141,8 @@ class _Gram(Route):
         roots, norm = np.sqrt(np.maximum(squares, 0)), self.reduce()
         # float32 is enough unless a mode is faint beside the whole, or the scale is extreme.
         if self._matrix.dtype == np.float32 and 1e-25 < norm < min(100 * roots[modes - 1], 1e30):
-            long = (short.T.astype(np.float32) @ self._matrix).T.astype(np.float64)
+            rows, parts = short.T.astype(np.float32), self._columns(0, max(self._shape))
+            long = np.hstack([rows @ aligned(part) for part in parts], dtype=np.float64).T
         else:
             long = np.vstack([block.T @ short for block in self._blocks(0, max(self._shape))])
         return roots, short.astype(np.float32), _orthonormal(long).astype(np.float32)

@@ -1,27 +1,25 @@
-"""Trajectories, sphere fits, baselines and PCA, as functions that take and return xarray."""
+"""Trajectories, sphere fits and PCA, as functions that take and return xarray."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy.spatial.distance import pdist
 
-from specdyn._checks import one_of, real_array, whole_number
-from specdyn._threads import blas_threads
+from specdyn._checks import whole_number
 from specdyn.errors import SpecdynError, UndefinedFitError
 from specdyn.spectra.result import relative_zero
-from specdyn.trajectories import alignment, geometry, nulls, pca
-from specdyn.trajectories.frechet import unit
-from specdyn.trajectories.spheres import SphereFits, fit_spheres, spanned_dimensions
+from specdyn.trajectories import alignment, geometry, pca
+from specdyn.trajectories.series import (
+    NO_MOTION,
+    Kind,
+    Series,
+    directions,
+    fit_in_span,
+    is_moving,
+)
 
-Kind = Literal["great", "small"]
-
-MAX_WALKS = 1_000_000
-MAX_STEPS = 10_000  # a walk of T steps in high dimension holds T² numbers
-
-_STILL = 1e-7  # the rounding of a stored float32 vector
-_NO_MOTION = "the path does not move"
+_MAX_PROJECTION_ENTRIES = 10**9
 
 
 def layer_trajectory(layer: xr.Dataset, mode: int, side: str, track: bool) -> xr.DataArray:
@@ -81,13 +79,13 @@ def fit_sphere(path: Any, dim: int = 2, kind: Kind = "great") -> xr.Dataset:
     >>> round(fit.radius.item(), 6), round(fit.score.item(), 6)
     (0.6, 1.0)
     """
-    series = _directions(path, dim, kind)
-    fits, span = _fit(series.points, dim, kind)
+    series = directions(path, dim, kind)
+    fits, span = fit_in_span(series.points, dim, kind)
     frame = geometry.tangent_axes(fits.coordinates[0], fits.mean[0])
     basis, coordinates = (span @ fits.basis[0] @ frame).T, fits.coordinates[0] @ frame
     center, radius = span @ fits.center[0], fits.radius[0]
     residual = np.linalg.norm(series.points - center - radius * coordinates @ basis, axis=1)
-    moves = _moves(series.points)
+    moves = is_moving(series.points)
     return xr.Dataset(
         {
             "score": fits.score[0] if moves else np.nan,
@@ -101,50 +99,8 @@ def fit_sphere(path: Any, dim: int = 2, kind: Kind = "great") -> xr.Dataset:
             "frechet_mean": (series.axis, center + radius * basis[0]),
         },
         coords={"step": series.steps},
-        attrs=series.attrs | {"dim": dim, "kind": kind} | ({} if moves else {"reason": _NO_MOTION}),
+        attrs=series.attrs | {"dim": dim, "kind": kind} | ({} if moves else {"reason": NO_MOTION}),
     )
-
-
-def random_walk_baseline(
-    path: Any,
-    dim: int = 2,
-    kind: Kind = "great",
-    null: Literal["isotropic"] = "isotropic",
-    walks: int = 1000,
-    seed: int = 0,
-    *,
-    progress: Callable[[int], object] | None = None,
-) -> xr.Dataset:
-    """Fit the same sphere to random walks that repeat the path's step angles, jumps included.
-
-    Beating the isotropic null shows only that the path's steps are correlated.
-
-    Args:
-        progress: called, from worker threads, with the number of walks just finished.
-
-    Returns:
-        `score(walk)` and `rss(walk)`; the path's `observed` score and `observed_rss`; the scores'
-        `null_mean` and `null_std`; and `p_value` = (1 + #{score ≥ observed}) / (walks + 1). All
-        are NaN (see the `reason` attr) for a path that does not move.
-    """
-    one_of("null", null, nulls.NULLS)
-    walks, seed = whole_number("walks", walks, 1, MAX_WALKS), whole_number("seed", seed, 0)
-    series = _directions(path, dim, kind)
-    attrs = series.attrs | {"dim": dim, "kind": kind, "null": null, "seed": seed}
-    if _moves(series.points):
-        fits, _ = _fit(series.points, dim, kind)
-        observed, observed_rss = fits.score[0], fits.rss[0]
-        angles, ambient = alignment.step_angles(series.points), series.points.shape[1]
-        scores, rss = nulls.null_fits(angles, ambient, dim, kind, null, walks, seed, progress)
-        # Where every walk fits perfectly, rounding must not decide the comparison.
-        p_value = (1 + np.sum(scores >= observed - 1e-9)) / (walks + 1)
-    else:
-        observed = observed_rss = p_value = np.nan
-        scores, rss = np.full((2, walks), np.nan)
-        attrs["reason"] = _NO_MOTION
-    summary = {"observed": observed, "observed_rss": observed_rss, "p_value": p_value}
-    summary |= {"null_mean": scores.mean(), "null_std": scores.std()}
-    return xr.Dataset({"score": ("walk", scores), "rss": ("walk", rss), **summary}, attrs=attrs)
 
 
 def trajectory_pca(path: Any) -> xr.Dataset:
@@ -162,20 +118,13 @@ def trajectory_pca(path: Any) -> xr.Dataset:
     >>> trajectory_pca(line).explained_variance_ratio.values.round(6)
     array([1., 0.])
     """
-    series = _Series.of(path)
-    finite = np.isfinite(series.points).all(axis=1)
-    if len(finite) and not finite.any():
-        raise UndefinedFitError(
-            f"{series.label} has no finite step; a layer without a bias gives NaN"
-        )
-    points = series.points[finite]
-    _require_steps(f"PCA of {series.label}", len(points), 3)
+    series = Series.of(path).finite("PCA", 3)
+    points, attrs = series.points, series.attrs
     coordinates, components, variances = pca.principal_components(points)
-    attrs = series.attrs | {"left_out": series.steps[~finite].tolist()}
     if (points != points[0]).any():
         ratios = variances / variances.sum()
     else:
-        ratios, attrs["reason"] = np.full_like(variances, np.nan), _NO_MOTION
+        ratios, attrs["reason"] = np.full_like(variances, np.nan), NO_MOTION
     return xr.Dataset(
         {
             "explained_variance_ratio": ("component", ratios),
@@ -185,69 +134,52 @@ def trajectory_pca(path: Any) -> xr.Dataset:
             "components": (("component", series.axis), components),
             "mean": (series.axis, points.mean(axis=0)),
         },
-        coords={"step": series.steps[finite], "component": np.arange(len(ratios))},
+        coords={"step": series.steps, "component": np.arange(len(ratios))},
         attrs=attrs,
     )
 
 
-@dataclass
-class _Series:
-    """A (step, p) argument as float64, with its labels."""
+def johnson_lindenstrauss(
+    path: Any, epsilon: float = 0.5, dim: int | None = None, seed: int = 0
+) -> xr.Dataset:
+    """Project points at random, to see how much low-dimensional look any set gets for free.
 
-    points: np.ndarray
-    steps: np.ndarray
-    axis: str = "feature"
-    attrs: dict[str, Any] = field(default_factory=dict)
+    Any N points fit in more than 8 ln N / ε² dimensions with their squared distances kept within
+    1 ± ε. The bound says that such a projection exists, not that every random one is such.
 
-    @classmethod
-    def of(cls, path: Any) -> "_Series":
-        labelled = isinstance(path, xr.DataArray)
-        if labelled and "step" in path.dims:
-            path = path.transpose("step", ...)
-        points = real_array("path", path)
-        if points.ndim != 2 or not points.shape[1]:
-            raise SpecdynError(f"path must be shaped (step, p), not {points.shape}")
-        if not labelled:
-            return cls(points.astype(np.float64), np.arange(len(points)))
-        attrs = {key: path.attrs[key] for key in ("layer", "side") if key in path.attrs}
-        return cls(points.astype(np.float64), path[path.dims[0]].values, path.dims[1], attrs)
+    Args:
+        dim: how many dimensions to project to; by default the bound.
 
-    @property
-    def label(self) -> str:
-        return f"the path of {self.attrs['layer']!r}" if "layer" in self.attrs else "the path"
+    Returns:
+        The `bound`; the `coordinates(step, axis)` under a Gaussian projection; the `least_ratio`
+        and `largest_ratio` of a squared distance after to before, and the `distortion`, which is
+        the further of the two from 1.
 
-
-def _directions(path: Any, dim: int, kind: str) -> _Series:
-    """The path as aligned unit vectors, once it is seen to allow the fit."""
-    one_of("kind", kind, ("great", "small"))
-    needed = spanned_dimensions(whole_number("dim", dim, 1), kind)
-    series = _Series.of(path)
-    steps, ambient = series.points.shape
-    task = f"a {kind} S^{dim} fitted to {series.label}"
-    _require_steps(task, steps, needed + 1)
-    if steps > MAX_STEPS:
-        raise SpecdynError(f"{task} takes at most {MAX_STEPS:,} steps, not {steps:,}; thin them")
-    if ambient < needed:
-        raise UndefinedFitError(f"{task} needs vectors of at least {needed} entries, not {ambient}")
-    peaks = np.abs(series.points).max(axis=1, keepdims=True)
-    if len(bad := np.flatnonzero(~np.isfinite(peaks) | (peaks == 0))):
-        raise SpecdynError(f"{series.label} is zero or not finite at step {series.steps[bad[0]]}")
-    points = unit(series.points / peaks)
-    series.points = alignment.aligning_signs(points)[:, None] * points
-    return series
-
-
-def _require_steps(task: str, steps: int, least: int) -> None:
-    if steps < least:
-        raise UndefinedFitError(f"too few steps: {task} needs at least {least}, and it has {steps}")
-
-
-def _moves(points: np.ndarray) -> bool:
-    return bool(np.linalg.norm(points - points[0], axis=1).max() > _STILL)
-
-
-def _fit(points: np.ndarray, dim: int, kind: str) -> tuple[SphereFits, np.ndarray]:
-    """The fit within the span of the points, and that span's basis in columns."""
-    with blas_threads(1):  # its idle threads would spin beside the walks that follow
-        span, triangle = np.linalg.qr(points.T)
-        return fit_spheres(np.ascontiguousarray(triangle.T)[None], dim, kind), span
+    >>> johnson_lindenstrauss(np.eye(100)).bound.item()
+    148
+    """
+    if not isinstance(epsilon, float | np.floating) or not 1e-6 < epsilon < 1:
+        raise SpecdynError(f"epsilon must lie between 0 and 1, not {epsilon!r}")
+    series = Series.of(path).finite("a projection", 2).limited("a projection")
+    count, ambient = series.points.shape
+    bound = int(8 * np.log(count) / epsilon**2) + 1
+    most = _MAX_PROJECTION_ENTRIES // max(ambient, count)
+    dim = whole_number("dim", bound if dim is None else dim, 1, most)
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
+    coordinates = np.zeros((count, dim))
+    for block in np.array_split(series.points, -(-ambient * dim // 10**7), axis=1):
+        coordinates += block @ rng.standard_normal((block.shape[1], dim)) / np.sqrt(dim)
+    before, after = (pdist(points, "sqeuclidean") for points in (series.points, coordinates))
+    if not len(ratios := after[before > 0] / before[before > 0]):
+        raise UndefinedFitError(f"there are no distances to keep: {NO_MOTION}")
+    return xr.Dataset(
+        {
+            "bound": bound,
+            "coordinates": (("step", "axis"), coordinates),
+            "least_ratio": ratios.min(),
+            "largest_ratio": ratios.max(),
+            "distortion": np.abs(ratios - 1).max(),
+        },
+        coords={"step": series.steps},
+        attrs=series.attrs | {"epsilon": epsilon, "seed": seed},
+    )

@@ -1,5 +1,9 @@
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+import xarray as xr
+from PIL import Image
 from torch import nn
 
 import specdyn
@@ -22,6 +26,8 @@ def test_demo(cli, tmp_path):
         "nullspace",
     }
     assert f"Unedited: top-1 {run.metrics.test_accuracy[-1]:.2%}" in printed
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "James–Stein correction" in page and "Nullspace projection" in page
     before = files_of(tmp_path)
     assert "already exists" in cli("demo", "--out", tmp_path, fails=True)
     assert files_of(tmp_path) == before
@@ -44,8 +50,11 @@ def test_json_holds_the_librarys_numbers(cli, recorded):
     options = ("--kind", "small", "--dim", 1, "--side", "output", "--no-track", "--seed", 3)
     sphere = cli("sphere", recorded.path, *options, "--json")["layers"][0]
     path = recorded.trajectory("fc1", side="output", track=False)
-    baseline = specdyn.random_walk_baseline(path, 1, "small", seed=3)
-    assert (sphere["score"], sphere["null_mean"]) == (baseline.observed, baseline.null_mean)
+    for null in ("isotropic", "momentum", "drift", "flipped"):
+        baseline = specdyn.random_walk_baseline(path, 1, "small", null, seed=3)
+        assert (sphere["score"], sphere[f"{null}_mean"]) == (baseline.observed, baseline.null_mean)
+        assert sphere["p_value"] >= sphere[f"{null}_p"] == baseline.p_value
+    assert sphere["p_value"] == sphere[f"{sphere['hardest']}_p"]
 
     pca = specdyn.trajectory_pca(recorded["fc1"].bias[5:])
     bias = cli("bias", recorded.path, "--start", 50, "--json")["layers"][0]
@@ -60,7 +69,7 @@ def test_plots(cli, recorded, tmp_path, command):
 
 
 @pytest.mark.filterwarnings("ignore::specdyn.SpecdynWarning")
-@pytest.mark.parametrize("command", ["info", "spectrum", "sphere", "bias"])
+@pytest.mark.parametrize("command", ["info", "spectrum", "metrics", "compare", "sphere", "bias"])
 def test_odd_names_stay_text_and_nan_layers_stay_valid(cli, tmp_path, command):
     name = "[bold]:smile:[/x]\x1b[2J" + "long" * 30
     model = nn.ModuleDict({name: nn.Linear(6, 5), "broken": nn.Linear(6, 5)})
@@ -80,5 +89,37 @@ def test_errors_are_one_line(cli, recorded, model, tmp_path):
     assert "not recorded" in cli("spectrum", recorded.path, "--step", 1, fails=True)
     specdyn.Recorder(model, tmp_path).close()
     assert "none yet" in cli("info", tmp_path)
-    for command in ("spectrum", "sphere", "bias"):
+    for command in ("spectrum", "metrics", "compare", "sphere", "bias", "report"):
         assert cli(command, tmp_path, fails=True)
+
+
+def test_metrics(cli, recorded, tmp_path):
+    expected, table = specdyn.spectral_metrics(recorded).sel(step=slice(50)), tmp_path / "m.csv"
+    shown = cli("metrics", recorded.path, "--step", 50, "--csv", table, "--json")
+    assert [row["stable_rank"] for row in shown["layers"]] == list(expected.stable_rank[:, -1])
+    np.testing.assert_allclose(pd.read_csv(table).stable_rank, expected.stable_rank.values.ravel())
+    assert "traps" in cli("metrics", recorded.path, "--traps")
+    cli("metrics", recorded.path, "--map", "stable_rank", "--plot", tmp_path / "map.png")
+    assert Image.open(tmp_path / "map.png").format == "PNG"
+    assert "stable_rank" in cli("metrics", recorded.path, "--map", "x", "--plot", table, fails=True)
+
+
+def test_compare_takes_a_runs_first_and_last_step(cli, recorded, tmp_path):
+    shown = cli("compare", recorded.path, "--csv", tmp_path / "c.csv", "--json")["layers"][0]
+    assert shown["input_angles"] == list(specdyn.compare((recorded, 0), recorded).angle[0, 0])
+    assert len(pd.read_csv(tmp_path / "c.csv")) == 2 * 2 * 4
+
+
+@pytest.mark.parametrize("over", ["dim", "mode", "window"])
+def test_scans(cli, recorded, tmp_path, over):
+    options = "--scan", over, "--window", 8, "--walks", 9, "--plot", tmp_path / "scan.png"
+    assert cli("sphere", recorded.path, "-l", "fc1", *options).splitlines()[1].split()[0] == over
+    assert "--layer" in cli("sphere", recorded.path, *options, fails=True)
+
+
+def test_report_export_and_animation(cli, recorded, tmp_path):
+    assert "2 layers" in cli("report", recorded.path, "--out", tmp_path / "r.html", "--walks", 9)
+    cli("export", recorded.path, "--out", tmp_path / "r.nc")
+    assert xr.load_dataset(tmp_path / "r.nc", group="fc2").identical(recorded["fc2"])
+    cli("spectrum", recorded.path, "-l", "fc1", "--animate", tmp_path / "a.gif")
+    assert Image.open(tmp_path / "a.gif").n_frames == len(recorded.steps)

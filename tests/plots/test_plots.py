@@ -39,7 +39,9 @@ def test_a_score_is_shown_only_with_its_baseline_and_the_residual_always(recorde
     fit, baseline = fitted(recorded)
     alone, judged = texts(plots.plot_sphere(fit)), texts(plots.plot_sphere(fit, baseline))
     assert "residual" in alone and "score" not in alone
-    assert f"score {fit.score.item():.3f}, random walks {baseline.null_mean.item():.3f}" in judged
+    assert (
+        f"score {fit.score.item():.3f}, isotropic walks {baseline.null_mean.item():.3f}" in judged
+    )
     with pytest.raises(specdyn.SpecdynError, match="another path"):
         plots.plot_sphere(fit, fitted(recorded, dim=1)[1])
 
@@ -48,7 +50,7 @@ def test_a_score_is_shown_only_with_its_baseline_and_the_residual_always(recorde
 def test_the_baseline_shows_every_walk_and_marks_the_observed_value(recorded, quantity, field):
     _, baseline = fitted(recorded)
     ax = plots.plot_baseline(baseline, quantity)
-    assert sum(bar.get_height() for bar in ax.patches) == 80
+    assert ax.patches[0].get_data().values.sum() == 80
     assert ax.lines[0].get_xdata()[0] == baseline[field]
 
 

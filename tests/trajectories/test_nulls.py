@@ -1,10 +1,20 @@
+import itertools
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from specdyn import SpecdynError, fit_sphere, random_walk_baseline
+from specdyn import (
+    SpecdynError,
+    fit_sphere,
+    random_walk_baseline,
+    sign_flip_baseline,
+    trajectory_pca,
+)
 from specdyn.trajectories import nulls
 from specdyn.trajectories.alignment import step_angles
+from specdyn.trajectories.frechet import unit
+from specdyn.trajectories.geometry import geomstats_modules
 from specdyn.trajectories.spheres import fit_spheres
 from tests.trajectories import oracles
 
@@ -12,15 +22,16 @@ UNEVEN = np.array([1.2, *np.geomspace(0.4, 0.02, 19)])
 
 
 @pytest.mark.parametrize("ambient", [3, 20, 21, 22, 500])
-def test_walks_repeat_the_step_angles(ambient):
-    for path in nulls.isotropic_walks(UNEVEN, ambient, 3, np.random.default_rng(0)):
+@pytest.mark.parametrize("null", [(), ("momentum", 0.9), ("momentum", -1), ("drift", 0.3)])
+def test_walks_repeat_the_step_angles(ambient, null):
+    for path in nulls.sphere_walks(UNEVEN, ambient, 3, np.random.default_rng(0), *null):
         np.testing.assert_allclose(np.linalg.norm(path, axis=1), 1)
         np.testing.assert_allclose(np.arccos(np.sum(path[1:] * path[:-1], axis=1)), UNEVEN)
         np.testing.assert_allclose(step_angles(path), UNEVEN)
 
 
 def test_the_mean_overlap_of_the_ends_is_the_product_of_the_cosines():
-    paths = nulls.isotropic_walks(np.full(100, 0.05), 3072, 300, np.random.default_rng(0))
+    paths = nulls.sphere_walks(np.full(100, 0.05), 3072, 300, np.random.default_rng(0))
     assert paths[:, -1, 0].mean() == pytest.approx(np.cos(0.05) ** 100, abs=5e-4)
 
 
@@ -73,3 +84,99 @@ def test_a_still_path_has_no_p_value():
 def test_bad_input(options):
     with pytest.raises(SpecdynError, match=next(iter(options))):
         random_walk_baseline(np.eye(5), **options)
+
+
+def persistent_walk(null, strength, ambient, rng, angles=UNEVEN[1:]):
+    """In full dimension, with geomstats' exponential map and parallel transport."""
+    metric = geomstats_modules()[1].Hypersphere(ambient - 1).metric
+
+    def tangent(vectors):
+        return unit(vectors - np.vecdot(vectors, points[-1])[:, None] * points[-1])
+
+    points = [unit(rng.standard_normal((400, ambient)))]
+    carried = tangent(rng.standard_normal((400, ambient)))
+    weight = strength if null == "momentum" else np.sqrt(strength)
+    for angle in angles:
+        noise = tangent(rng.standard_normal((400, ambient)))
+        step = angle * tangent(weight * carried + np.sqrt(1 - weight**2) * noise)
+        moved = step / angle if null == "momentum" else carried
+        carried = metric.parallel_transport(moved, points[-1], direction=step)
+        points.append(metric.exp(step, points[-1]))
+    return np.stack(points, axis=1)
+
+
+@pytest.mark.parametrize("ambient", [4, 21, 200])
+@pytest.mark.parametrize("null", [("momentum", 0.8), ("momentum", -0.5), ("drift", 0.4)])
+def test_persistent_walks_are_distributed_as_full_dimensional_ones(ambient, null):
+    rng = np.random.default_rng(2)
+    ours = nulls.sphere_walks(UNEVEN[1:], ambient, 400, rng, *null)
+    pair = ours, persistent_walk(*null, ambient, rng)
+    assert stats.ks_2samp(*(fit_spheres(paths, 2, "great").score for paths in pair)).pvalue > 0.003
+    assert stats.ks_2samp(*(np.vecdot(p[:, 0], p[:, -1]) for p in pair)).pvalue > 0.003
+
+
+@pytest.mark.parametrize("null", [("momentum", 0.8), ("momentum", -0.5), ("drift", 0.4)])
+def test_strengths_are_recovered_even_over_half_the_sphere(null):
+    paths = persistent_walk(*null, 500, np.random.default_rng(0), [0.3] * 15)[:40]
+    estimates = [nulls.estimated_strength(path, null[0]) for path in paths]
+    assert np.mean(estimates) == pytest.approx(null[1], abs=0.01)
+
+
+def test_a_jump_does_not_dilute_the_strength():
+    turn = np.linspace(0, 0.5, 20)
+    path = np.vstack([[0, 0, 1], np.column_stack([np.cos(turn), np.sin(turn), 0 * turn])])
+    assert [nulls.estimated_strength(path, null) for null in nulls.NULLS] == pytest.approx(
+        [0, 1, 1, 0]
+    )
+
+
+@pytest.mark.parametrize("null, score", [(("momentum", 0.95), 0.939), (("drift", 0.05), 0.932)])
+def test_walks_that_learn_nothing_reach_the_published_score(null, score):
+    paths = nulls.sphere_walks(np.full(100, 0.002), 3072, 20, np.random.default_rng(0), *null)
+    baseline = random_walk_baseline(np.pad(paths[0], ((0, 0), (0, 2970))), null="all", walks=99)
+    assert baseline.observed == pytest.approx(score, abs=0.01)
+    assert baseline.attrs["hardest"] == null[0] and baseline.p_value.sel(null="isotropic") == 0.01
+    assert baseline.null_mean.sel(null=null[0]) == pytest.approx(
+        baseline.observed.item(), abs=0.005
+    )
+
+
+def test_flipped_walks_take_the_paths_own_steps():
+    path = oracles.walk([1e-4, 3e-4, 2e-4], 9, np.random.default_rng(0))
+    steps = np.diff(nulls.flipped_walks(path, 200, np.random.default_rng(0)), axis=1)
+    own = np.diff(path, axis=0)
+    signs = np.sign(np.vecdot(steps, own))
+    np.testing.assert_allclose(steps, signs[..., None] * own, atol=5e-7)
+    assert len(np.unique(signs, axis=0)) == 8
+
+
+def test_only_the_flipped_null_accounts_for_noise_in_the_weights():
+    weights = np.random.default_rng(0).standard_normal((20, 30, 24, 64))
+    weights[:, 1:] *= 0.01
+    paths = np.linalg.svd(weights.cumsum(axis=1), full_matrices=False)[2][:, :, 0]
+    rejected = sum(random_walk_baseline(p, null="all", walks=39).p_value <= 0.05 for p in paths)
+    assert rejected.sel(null="flipped") <= 3 and rejected.sel(null="isotropic") >= 7
+
+
+def test_sign_flips_agree_with_trying_every_sign():
+    steps = np.random.default_rng(0).standard_normal((7, 9)) * np.c_[UNEVEN[:7]] + 0.1
+
+    def share(signs):
+        path = np.vstack([np.zeros(9), np.cumsum(np.c_[list(signs)] * steps, axis=0)])
+        squares = np.linalg.svd(path - path.mean(axis=0), compute_uv=False) ** 2
+        return squares[0] / squares.sum()
+
+    exact = np.array([share(signs) for signs in itertools.product([1, -1], repeat=7)])
+    path = 1e-9 * np.vstack([np.zeros(9), steps.cumsum(axis=0)])
+    baseline = sign_flip_baseline(path, 4000)
+    assert baseline.observed == pytest.approx(trajectory_pca(path).explained_variance_ratio[0])
+    assert np.abs(baseline.share.values[:, None] - exact).min(axis=1).max() < 1e-5
+    assert baseline.p_value == pytest.approx(np.mean(exact >= exact[0] - 1e-12), abs=0.025)
+
+
+def test_sign_flips_of_still_and_broken_paths():
+    assert "does not move" in sign_flip_baseline(np.ones((9, 5))).attrs["reason"]
+    path = np.random.default_rng(0).standard_normal((30, 40)).cumsum(axis=0) + np.c_[:30]
+    path[4] = np.nan
+    baseline = sign_flip_baseline(path, 99)
+    assert baseline.attrs["left_out"] == [4] and baseline.p_value == 0.01

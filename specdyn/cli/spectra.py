@@ -1,0 +1,98 @@
+"""The commands about singular values: `spectrum`, `metrics` and `compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import specdyn
+from specdyn.cli.options import Csv, Json, Layers, Plot, RunPath, Seed, only_layer
+from specdyn.cli.output import emit, progress_bar
+from specdyn.views.runs import (
+    comparison_document,
+    metrics_document,
+    show_comparison,
+    show_metrics,
+    show_spectrum,
+    spectrum_document,
+)
+
+Step = Annotated[int | None, Option(help="The step to show.", show_default="last")]
+
+
+def spectrum(
+    path: RunPath,
+    layers: Layers = None,
+    step: Step = None,
+    top: Annotated[int, Option(min=1, help="How many leading values the table shows.")] = 4,
+    plot: Plot = None,
+    animate: Annotated[Path | None, Option(help="Draw one layer over training, as a GIF.")] = None,
+    json: Json = False,
+) -> None:
+    """Show layers' singular values at a step."""
+    run = specdyn.open_run(path)
+    run.require_snapshots()
+    step, variables = run.steps[-1] if step is None else step, ("singular_values", "frobenius_norm")
+    names = run.select(layers)
+    if plot:
+        layer = run.read(only_layer(names), variables)
+        specdyn.plots.save(specdyn.plots.spectrum_figure(layer, step), plot)
+    if animate:
+        layer = run.read(only_layer(names), variables)
+        specdyn.plots.save(specdyn.plots.animate_spectrum(layer), animate)
+    document = spectrum_document([run.read(n, variables, step) for n in names])
+    emit(document, lambda spectra: show_spectrum(spectra, top), json)
+
+
+def metrics(
+    path: RunPath,
+    layers: Layers = None,
+    step: Step = None,
+    traps: Annotated[bool, Option("--traps", help="Count spikes that survive a shuffle.")] = False,
+    seed: Seed = 0,
+    plot: Annotated[
+        Path | None, Option(help="Draw one layer's density and tail, or the --map, into this file.")
+    ] = None,
+    mapped: Annotated[
+        str | None,
+        Option("--map", help="The metric that --plot maps.", show_default="alpha, for many layers"),
+    ] = None,
+    csv: Csv = None,
+    json: Json = False,
+) -> None:
+    """Show ranks, spikes and power-law fits. --csv has every metric at every step."""
+    run = specdyn.open_run(path)
+    run.require_snapshots()
+    (step,) = run.at([run.steps[-1] if step is None else step]).steps
+    run, names = run.between(None, step), run.select(layers)
+    with progress_bar("Metrics", len(names) * len(run.steps)) as advance:
+        table = specdyn.spectral_metrics(run, names, traps=traps, seed=seed, progress=advance)
+    if plot and (mapped or len(names) > 1):
+        specdyn.plots.save(specdyn.plots.metric_figure(table, mapped or "alpha"), plot)
+    elif plot:
+        specdyn.plots.save(specdyn.plots.density_figure(run.read(names[0], step=step)), plot)
+    if csv:
+        specdyn.save_csv(table, csv)
+    emit(metrics_document(table, specdyn.spike_onsets(table)), show_metrics, json)
+
+
+def compare(
+    first: Annotated[Path, Argument(help="A run or a checkpoint file.", show_default=False)],
+    second: Annotated[Path | None, Argument(help="Another.", show_default="the same run")] = None,
+    first_step: Annotated[
+        int | None, Option(help="Of the first run.", show_default="last; within one run, first")
+    ] = None,
+    second_step: Annotated[int | None, Option(help="Of the second.", show_default="last")] = None,
+    layers: Layers = None,
+    top: Annotated[int, Option(help="The dimension of the subspaces.")] = 4,
+    csv: Csv = None,
+    json: Json = False,
+) -> None:
+    """Compare two steps, runs or checkpoints: principal angles, and the weights' difference."""
+    if second is None and first_step is None:
+        first_step = min(specdyn.open_run(first).steps, default=None)
+    with progress_bar("Comparing", None):
+        result = specdyn.compare((first, first_step), (second or first, second_step), layers, top)
+    if csv:
+        specdyn.save_csv(result.drop_dims("index"), csv)
+    emit(comparison_document(result), show_comparison, json)

@@ -1,0 +1,1 @@
+"""Metrics and comparisons of whole runs, models and checkpoints."""

@@ -1,0 +1,158 @@
+"""The diagnostics that need the weights themselves, from a model or from those a run kept."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from specdyn.errors import SpecdynError, UndefinedFitError
+from specdyn.recording.run import Run
+from specdyn.spectra.decompose import decompose_all
+from specdyn.spectra.metrics import Observed
+from specdyn.spectra.noise import spike_threshold
+from specdyn.spectra.result import Spectrum
+from specdyn.spectra.source import HeldMatrix, MatrixSource, widened
+from specdyn.weights import effective
+from specdyn.weights.checkpoints import read_state
+from specdyn.weights.discovery import find_layers, is_no_matrix, named_layers
+from specdyn.weights.layer import Layer, as_matrix
+
+
+def model_layers(
+    model: Any, layers: str | Iterable[str] | None
+) -> tuple[list[Layer], dict[str, str]]:
+    if not isinstance(model, nn.Module):
+        raise SpecdynError(f"expected a model or an opened run, not {type(model).__name__}")
+    found, skipped = find_layers(model, layers)
+    return found, {name: why for name, why in skipped.items() if not is_no_matrix(why)}
+
+
+def observe(layers: Sequence[Layer], pool_slices: bool) -> list[Observed]:
+    """Decompose all layers together, so that they share the cores."""
+    parts = [_slices(layer) if pool_slices else None for layer in layers]
+    sources = [s for layer, cut in zip(layers, parts, strict=True) for s in cut or [layer]]
+    spectra, found = iter(decompose_all(sources, 1, "all")), []
+    for layer, cut in zip(layers, parts, strict=True):
+        if cut:
+            pool = [next(spectra) for _ in cut]
+            values = np.sort(np.concatenate([part.singular_values for part in pool]))[::-1]
+            norm, half = math.hypot(*(part.frobenius_norm for part in pool)), math.sqrt(0.5)
+            found.append(Observed(half * values, half * norm, cut[0].shape, _name(layer.dtype)))
+        else:
+            found.append(Observed.of(next(spectra), _name(layer.dtype)))
+    return found
+
+
+def kept_matrices(run: Run, step: int, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    """The (out, in) matrices in a step's checkpoint that are the recorded layers themselves.
+
+    A file does not say how a tensor is laid out, or whether the model computes its weight from it.
+    The recorded leading triplet and norm tell both.
+    """
+    state, found = read_state(run.checkpoint_path(step)), {}
+    for name in names:
+        tensor = state.get(f"{name}.weight", state.get(name))
+        if tensor is None or tensor.ndim < 2:
+            continue
+        recorded = run.spectrum(name, step)
+        for orientation in ("output_first", "input_first", "squeezed"):
+            if _gives(matrix := as_matrix(tensor, orientation, nn.Identity()), recorded):
+                found[name] = matrix
+                break
+    return found
+
+
+def trap_counts(
+    source: Run | nn.Module, names: list[str], seed: int
+) -> tuple[np.ndarray, dict[tuple[int, int], str]]:
+    """The spikes of each shuffled matrix by (layer, step), and the reason for each NaN."""
+    steps = source.steps if isinstance(source, Run) else [0]
+    counts, reasons = np.full((len(names), len(steps)), np.nan), {}
+    for column, step in enumerate(steps):
+        matrices: dict[str, MatrixSource] = {}
+        if not isinstance(source, Run):
+            matrices.update(zip(names, named_layers(source, names), strict=True))
+        elif step in source.checkpoint_steps:
+            matrices.update(
+                {n: HeldMatrix(m) for n, m in kept_matrices(source, step, names).items()}
+            )
+        shuffled = [_Shuffled(matrix, seed) for matrix in matrices.values()]
+        spectra = dict(zip(matrices, decompose_all(shuffled, 1, "all"), strict=True))
+        for row, name in enumerate(names):
+            try:
+                if name not in spectra:
+                    raise UndefinedFitError("traps need the weights, which were not kept")
+                matrix = Observed.of(spectra[name])
+                threshold = spike_threshold(matrix.shape, matrix.noise)
+                counts[row, column] = np.count_nonzero(matrix.values > threshold)
+            except UndefinedFitError as error:
+                reasons[row, column] = str(error)
+    return counts, reasons
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """One position of a kernel, as an out×in matrix."""
+
+    layer: Layer
+    position: int
+    positions: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layer.shape[0], self.layer.shape[1] // self.positions
+
+    @property
+    def device(self) -> torch.device:
+        return self.layer.device
+
+    def read(self) -> torch.Tensor:
+        return self.layer.read()[:, self.position :: self.positions]
+
+
+@dataclass(frozen=True)
+class _Shuffled:
+    """The entries in random order, less their mean, which would make a spike of its own."""
+
+    source: MatrixSource
+    seed: int
+    device = torch.device("cpu")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape
+
+    def read(self) -> torch.Tensor:
+        matrix = self.source.read().cpu()
+        entries = matrix.to(torch.promote_types(matrix.dtype, torch.float32)).numpy().flatten()
+        np.random.default_rng(self.seed).shuffle(entries)
+        with np.errstate(invalid="ignore"):
+            entries -= entries.mean(dtype=np.float64)
+        return torch.from_numpy(entries.reshape(self.shape))
+
+
+def _slices(layer: Layer) -> list[MatrixSource] | None:
+    if len(layer.weight_shape) < 3 or not (
+        "Conv" in layer.kind or hasattr(effective.base_layer(layer.module()), "kernel_size")
+    ):
+        return None
+    positions = math.prod(layer.weight_shape[2:])
+    return [_Slice(layer, position, positions) for position in range(positions)]
+
+
+def _gives(matrix: torch.Tensor, recorded: Spectrum) -> bool:
+    if matrix.shape != recorded.shape or not recorded.is_finite:
+        return False
+    wide, values = widened(matrix).numpy(), recorded.singular_values
+    outputs = values[: len(recorded.output_vectors), None] * recorded.output_vectors
+    error = np.linalg.norm(recorded.input_vectors @ wide.T - outputs, axis=1).max()
+    same_norm = math.isclose(np.linalg.norm(wide), recorded.frobenius_norm, rel_tol=1e-9)
+    return same_norm and error <= 1e-5 * values[0]
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

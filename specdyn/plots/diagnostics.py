@@ -1,0 +1,177 @@
+"""A spectrum beside the laws fitted to it, and maps over training."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.animation import FuncAnimation
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from specdyn._checks import index_of_step, whole_number
+from specdyn.diagnostics.tables import metric_by_layer_and_step, observed_steps
+from specdyn.errors import SpecdynError, UndefinedFitError, printable
+from specdyn.plots.canvas import BLUE, GREY, ORANGE, add_legend, axes_or_new, set_title
+from specdyn.spectra import noise
+from specdyn.spectra.metrics import Observed
+from specdyn.spectra.result import Spectrum
+from specdyn.trajectories.frechet import unit
+from specdyn.trajectories.series import Series
+
+_MOST_LABELS = 60
+_LONGEST_LABEL = 40
+
+
+def plot_density(
+    layer: xr.Dataset | Spectrum, step: int | None = None, ax: Axes | None = None
+) -> Axes:
+    """A histogram of the singular values, the Marchenko–Pastur law of their median, and spikes."""
+    matrix, title = _at_step(layer, step, "density")
+    law, values = (matrix.shape, matrix.noise), matrix.values
+    spikes, (low, high) = values[values > noise.spike_threshold(*law)], noise.bulk_edges(*law)
+    ax = axes_or_new(ax)
+    # Bins follow the bulk, which one far spike would otherwise squeeze into a single bar.
+    width = max((high - low) / np.clip(np.sqrt(len(values)), 5, 30), values[0] / 300)
+    counts, edges = np.histogram(values, np.arange(values[-1], values[0] + 1.01 * width, width))
+    ax.stairs(counts / (len(values) * width), edges, fill=True, color=GREY)
+    grid = np.linspace(max(low, 1e-6 * high), high, 120)
+    density = noise.marchenko_pastur_density(grid, *law)
+    ax.plot(grid, density, color=BLUE, label="Marchenko–Pastur")
+    marks: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "color": ORANGE, "ms": 9}
+    label = f"{len(spikes)} spike{'s' * (len(spikes) != 1)}"
+    ax.plot(spikes, np.full(len(spikes), 0.04), "|", label=label, **marks)
+    ax.set(xlabel="singular value", ylabel="density", xlim=(0, 1.05 * max(values[0], high)))
+    ax.set_ylim(0, 1.3 * ax.get_ylim()[1])
+    ax.locator_params(nbins=5)
+    add_legend(ax, "upper right")
+    set_title(ax, *title)
+    return ax
+
+
+def plot_tail(
+    layer: xr.Dataset | Spectrum, step: int | None = None, ax: Axes | None = None
+) -> Axes:
+    """How many eigenvalues λ = s² reach each level, on log axes, with the fitted power law."""
+    matrix, title = _at_step(layer, step, "tail")
+    tail, squares = matrix.tail, matrix.nonzero**2
+    ax, counts = axes_or_new(ax), np.arange(1, len(squares) + 1)
+    # The smallest values of a square matrix would stretch the axis over many empty decades.
+    shown = max(tail.size, int(0.85 * len(squares)))
+    ax.plot(squares[tail.size : shown], counts[tail.size : shown], ".", color=GREY, ms=4)
+    ax.plot(
+        squares[: tail.size], counts[: tail.size], ".", color=BLUE, label=f"tail of {tail.size}"
+    )
+    # The line ends at the largest value, or where it expects half a value.
+    last = max(tail.size * (squares[0] / tail.start**2) ** (1 - tail.alpha), 0.5)
+    ends = tail.start**2 * np.array([1, (last / tail.size) ** (1 / (1 - tail.alpha))])
+    ax.plot(ends, [tail.size, last], color=ORANGE, label=f"α = {tail.alpha:.2f} ± {tail.error:.2f}")
+    ax.set(xscale="log", yscale="log", xlabel="eigenvalue λ", ylabel="eigenvalues ≥ λ")
+    for axis in (ax.xaxis, ax.yaxis):
+        _plain_log_ticks(axis, *axis.get_view_interval())
+    add_legend(ax, "lower left")
+    set_title(ax, *title)
+    return ax
+
+
+def plot_metric_map(metrics: xr.Dataset, metric: str = "alpha", ax: Axes | None = None) -> Axes:
+    """A layer × step map of any metric of `spectral_metrics`. Undefined values are grey."""
+    data = metric_by_layer_and_step(metrics, metric)
+    if not len(defined := data.values[np.isfinite(data.values)]):
+        raise UndefinedFitError(f"{metric} is undefined for every layer and step")
+    ax, names = axes_or_new(ax), data.layer.values
+    is_wide = defined.min() > 0 and defined.max() > 10 * defined.min()
+    colours = colormaps["viridis"].with_extremes(bad="0.85")
+    options: dict[str, Any] = {"norm": LogNorm() if is_wide else None, "interpolation": "nearest"}
+    bar = ax.figure.colorbar(ax.imshow(data, colours, aspect="auto", **options), ax=ax, aspect=30)
+    bar.outline.set_visible(False)
+    if is_wide:
+        _plain_log_ticks(bar.ax.yaxis, defined.min(), defined.max())
+    ticks = range(0, len(names), -(-len(names) // _MOST_LABELS))
+    labels = [_shortened(printable(name)) for name in names[ticks]]
+    ax.set_yticks(ticks, labels, parse_math=False, fontsize="x-small" if len(ticks) > 15 else None)
+    _step_ticks(ax.xaxis, data.step.values)
+    set_title(ax, metric.replace("_", " "))
+    return ax
+
+
+def plot_overlap(path: Any, ax: Axes | None = None) -> Axes:
+    """|cos| between a vector at each pair of steps, from `Run.trajectory` or a (step, p) array."""
+    series = Series.of(path).finite("an overlap map", 2).limited("an overlap map")
+    ax, points = axes_or_new(ax), unit(series.points)
+    overlaps = np.abs(points @ points.T)
+    image = ax.imshow(
+        overlaps, "magma", vmax=1, origin="lower", aspect="auto", interpolation="none"
+    )
+    ax.figure.colorbar(image, ax=ax, label="|cos|").outline.set_visible(False)
+    for axis in (ax.xaxis, ax.yaxis):
+        _step_ticks(axis, series.steps)
+    set_title(ax, series.attrs.get("layer"), "overlap between steps")
+    return ax
+
+
+def animate_spectrum(layer: xr.Dataset, frames: int = 60) -> FuncAnimation:
+    """`plot_density` over at most `frames` steps of `run[name]`, on fixed axes.
+
+    `plots.save` writes it as a GIF, and a notebook shows its `to_jshtml()`.
+    """
+    steps, figure = layer.step.values, Figure((5.5, 3.6))
+    count = min(whole_number("frames", frames, 1), len(steps))
+    ax, limits, failure = figure.add_axes((0.13, 0.14, 0.83, 0.76)), {}, None
+    for step in steps[np.linspace(len(steps) - 1, 0, count).round().astype(int)][::-1].tolist():
+        try:
+            plot_density(layer, step, ax)
+            limits[step] = ax.get_xlim()[1], ax.get_ylim()[1]
+        except UndefinedFitError as error:
+            failure = error
+        ax.clear()
+    if not limits:
+        raise failure or SpecdynError("the run has no snapshots yet")
+    right, top = np.max(list(limits.values()), axis=0)
+
+    def draw(step: int) -> Any:
+        ax.clear()
+        plot_density(layer, step, ax).set(xlim=(0, right), ylim=(0, top))
+
+    return FuncAnimation(figure, draw, list(limits), interval=120)
+
+
+def _at_step(
+    layer: xr.Dataset | Spectrum, step: int | None, what: str
+) -> tuple[Observed, list[str | None]]:
+    if isinstance(layer, Spectrum):
+        return Observed.of(layer), [what]
+    if not isinstance(layer, xr.Dataset) or not {"singular_values", "frobenius_norm"} <= {*layer}:
+        raise SpecdynError("this plot takes run[name], or the result of spectrum")
+    layer = layer if "step" in layer.dims else layer.expand_dims("step")
+    if not (steps := layer.step.values.tolist()):
+        raise SpecdynError("the run has no snapshots yet")
+    index = -1 if step is None else index_of_step(steps, step)
+    (matrix,) = observed_steps(layer.isel(step=[index]))
+    return matrix, [layer.attrs.get("layer"), f"{what} at step {steps[index]}"]
+
+
+def _step_ticks(axis: Any, steps: np.ndarray) -> None:
+    """Cells are snapshots, however unevenly their steps are spaced."""
+    places = np.array(MaxNLocator(4, integer=True).tick_values(0, max(len(steps) - 1, 1)), int)
+    places = places[places < len(steps)]
+    axis.set_ticks(places, steps[places])
+    axis.set_label_text("step")
+
+
+def _plain_log_ticks(axis: Any, low: float, high: float) -> None:
+    """A few round numbers as text. Minor ticks and typeset powers would take most of the time."""
+    decades = 10.0 ** np.arange(np.floor(np.log10(low)), np.log10(high))
+    choices = [np.outer(decades, multiples).ravel() for multiples in ([1], [1, 2, 5])]
+    choices.append(np.ravel(MaxNLocator(4).tick_values(low, high)))
+    within = [ticks[(low <= ticks) & (ticks <= high)] for ticks in choices]
+    ticks = next((ticks for ticks in within if len(ticks) >= 3), within[-1])
+    axis.set_ticks(ticks[:: 1 + len(ticks) // 7])
+    axis.set_ticks([], minor=True)
+    axis.set_major_formatter("{x:.6g}")
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :]

@@ -1,0 +1,75 @@
+"""Every analysis of a run that its data allow."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from specdyn.diagnostics.tables import spectral_metrics, spike_onsets
+from specdyn.errors import UndefinedFitError
+from specdyn.recording.run import Run
+from specdyn.report.pictures import Picture, layer_picture
+from specdyn.summaries import bias_table, sphere_row, tested_table
+from specdyn.trajectories.baselines import random_walk_baseline
+from specdyn.trajectories.labelled import layer_trajectory
+from specdyn.trajectories.nulls import Progress
+from specdyn.views.blocks import Record, table_document
+from specdyn.views.runs import metrics_document
+
+MOST_SNAPSHOTS = 128  # a walk's cost grows with the square of its steps
+
+
+@dataclass
+class Findings:
+    """`spectra`, `spheres` and `biases` hold a record for each layer that has one.
+
+    Attributes:
+        run: at the snapshots that were analysed, of `recorded` in all.
+    """
+
+    run: Run
+    recorded: int
+    walks: int
+    metrics: xr.Dataset
+    spectra: dict[str, Record]
+    spheres: dict[str, Record] = field(default_factory=dict)
+    biases: dict[str, Record] = field(default_factory=dict)
+    pictures: dict[str, Picture] = field(default_factory=dict)
+
+
+def examine(whole: Run, names: list[str], walks: int, seed: int, progress: Progress) -> Findings:
+    run = whole.thinned(MOST_SNAPSHOTS)
+    metrics = spectral_metrics(run, names)
+    spectra = _by_layer(metrics_document(metrics, spike_onsets(metrics)))
+    found = Findings(run, len(whole.steps), walks, metrics, spectra)
+    spheres = {}
+    for name in names:
+        layer, path, baseline = run[name], None, None
+        try:
+            path = layer_trajectory(layer, mode=0, side="input", track=True)
+            baseline = random_walk_baseline(path, null="all", walks=walks, seed=seed)
+            spheres[name] = sphere_row(path, baseline)
+        except UndefinedFitError as error:
+            spheres[name] = _untested(error, name)
+        found.pictures[name] = layer_picture(layer, path, baseline)
+        if progress:
+            progress(1)
+    found.spheres = _by_layer(table_document(tested_table(spheres)))
+    if biased := [name for name in names if run.describe(name).has_bias]:
+        try:
+            found.biases = _by_layer(
+                table_document(bias_table(run, biased, flips=walks, seed=seed))
+            )
+        except UndefinedFitError as error:
+            found.biases = {name: {"layer": name} | _untested(error, biased[0]) for name in biased}
+    return found
+
+
+def _untested(error: Exception, name: str) -> dict[str, Any]:
+    """Without the layer's name, so that layers with the same cause can be listed together."""
+    return {"p_value": np.nan, "reason": str(error).replace(repr(name), "this layer")}
+
+
+def _by_layer(document: Record) -> dict[str, Record]:
+    return {row["layer"]: row for row in document["layers"]}

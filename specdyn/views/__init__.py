@@ -1,0 +1,1 @@
+"""Results as JSON documents, and those as lines and tables for the terminal and the report."""

@@ -1,0 +1,42 @@
+import pandas as pd
+import pytest
+import xarray as xr
+from torch import nn
+
+import specdyn
+
+NAMES = ["=1+1", "+a", "-a", "@a", "\t=a", 'a,"b"\nc', "a\r=b", "é/ü", "step", "layer_0", "plain"]
+
+
+@pytest.fixture
+def run(tmp_path):
+    model = nn.ModuleDict({name: nn.Linear(6, 5) for name in NAMES})
+    with specdyn.Recorder(model, tmp_path / "run") as recorder:
+        recorder.snapshot(0, {"=val/loss": -1.5})
+        recorder.snapshot(2**40)
+    return specdyn.open_run(tmp_path / "run")
+
+
+def test_csv_keeps_numbers_and_makes_formulas_text(run, tmp_path):
+    table = specdyn.spectral_metrics(run).isel(step=0)
+    saved = pd.read_csv(specdyn.save_csv(table, tmp_path / "t.csv"))
+    assert saved.layer.tolist() == [f"'{name}" for name in NAMES[:5]] + NAMES[5:]
+    assert saved.log_spectral_norm.tolist() == pytest.approx(table.log_spectral_norm.values, 1e-12)
+    saved = pd.read_csv(specdyn.save_csv(run.metrics, tmp_path / "t.csv"))
+    assert saved["'=val/loss"][0] == -1.5
+
+
+def test_csv_refuses_what_is_no_table(run, tmp_path):
+    with pytest.raises(specdyn.SpecdynError, match="no one table"):
+        specdyn.save_csv(run["plain"], tmp_path / "t.csv")
+    with pytest.raises(specdyn.SpecdynError, match="folder"):
+        specdyn.save_csv(run.metrics, run.path)
+
+
+def test_netcdf_holds_the_whole_run(run, tmp_path):
+    with xr.open_datatree(specdyn.save_netcdf(run, tmp_path / "run.nc")) as tree:
+        layers = {group.attrs["layer"]: group.to_dataset() for group in tree.children.values()}
+        assert list(layers) == NAMES and "plain" in tree.children
+        assert tree["metrics"].sel(metric="=val/loss", step=0) == -1.5
+        for name in NAMES:
+            assert layers[name].drop_vars("metric").identical(run[name])
