@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint benchmarks benchmarks-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/specdyn demo
@@ -17,10 +17,14 @@ lint: $(VENV)/.installed-dev
 
 benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python benchmarks/snapshot.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/walks.py
 	$(BIN)/python benchmarks/diagnostics.py
 	$(BIN)/python benchmarks/james_stein.py
 	$(BIN)/python benchmarks/nullspace.py
+
+benchmarks-gpu: $(VENV)/.installed-benchmarks
+	$(BIN)/python benchmarks/snapshot.py --device cuda --models resnet50 gpt2 --random
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

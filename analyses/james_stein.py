@@ -29,27 +29,31 @@ EDITS = {
     "removed": specdyn.RemoveTop,
     "random": specdyn.RandomVectors,
 }
+FEW_QS = (0, 1, 2, 4, 8, 16, 24)  # each q of an all-layer edit costs a whole pass
 KEYS = ["model", "layers", "edit"]
 
 
 def sweep_rows(
-    model: nn.Module, loader: Iterable, layer: str | None, edit: str, largest_q: int
+    model: nn.Module, loader: Iterable, layer: str | None, edit: str, qs: list[int]
 ) -> pd.DataFrame:
     if layer:
-        largest_q = min(largest_q, min(model.get_submodule(layer).weight.shape) - 1)
-    edits = {str(q): EDITS[edit](q) for q in range(largest_q + 1)}
+        qs = [q for q in qs if q < min(model.get_submodule(layer).weight.shape)]
+    edits = {str(q): EDITS[edit](q) for q in qs}
     sweep = specdyn.sweep_edits(model, loader, edits, layer)
     table = sweep.drop_dims(["example", "layer"]).rename(edit="q").to_dataframe().reset_index()
     return table.assign(best=sweep.best.item() or 0, images=sweep.sizes["example"])
 
 
 def model_rows(
-    name: str, model: nn.Module, loader: Iterable, last: str, args: argparse.Namespace
+    name: str, model: nn.Module, loader: Iterable, last: str, args: argparse.Namespace, thin: bool
 ) -> Iterator[pd.DataFrame]:
     for layers, layer in (("last", last), ("all", None)):
         for edit in EDITS:
-            stem = f"{name} {layers} {edit} {args.largest_q}".replace("/", "-").replace(":", "-")
-            compute = partial(sweep_rows, model, loader, layer, edit, args.largest_q)
+            qs, stem = list(range(args.largest_q + 1)), f"{name} {layers} {edit} {args.largest_q}"
+            if thin and layer is None and not edit.startswith("aligned"):
+                qs, stem = [q for q in qs if q in FEW_QS], f"{stem} thin"
+            compute = partial(sweep_rows, model, loader, layer, edit, qs)
+            stem = stem.replace("/", "-").replace(":", "-")
             rows = kept(args.runs / "james-stein" / f"{stem}.csv", compute)
             yield rows.assign(model=name, layers=layers, edit=edit)
 
@@ -58,7 +62,7 @@ def imagenet_rows(args: argparse.Namespace) -> Iterator[pd.DataFrame]:
     for name in args.models:
         classifier = specdyn.load_classifier(name, device=args.device)
         loader = specdyn.load_images(args.imagenet, classifier)
-        yield from model_rows(name, classifier.model, loader, "fc", args)
+        yield from model_rows(name, classifier.model, loader, "fc", args, not args.every_q)
 
 
 def cifar_rows(args: argparse.Namespace) -> Iterator[pd.DataFrame]:
@@ -66,7 +70,7 @@ def cifar_rows(args: argparse.Namespace) -> Iterator[pd.DataFrame]:
     for name in RUNS:
         train(name, args.runs / "cifar", data, test, args.epochs)
         model = trained(specdyn.open_run(args.runs / "cifar" / name)).to(args.device)
-        yield from model_rows(name, model, prior_study.batches(test), "output", args)
+        yield from model_rows(name, model, prior_study.batches(test), "output", args, False)
 
 
 def write_sweeps(rows: Iterable[pd.DataFrame], stem: Path) -> None:
@@ -132,6 +136,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", default=["resnet18.a1_in1k", "resnet50.a1_in1k"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--largest-q", type=int, default=24)
+    parser.add_argument("--every-q", action="store_true", help="also for all-layer controls")
     parser.add_argument("--epochs", type=int, default=100, help="of the CIFAR-10 MLPs")
     parser.add_argument("--seeds", type=int, default=5, help="of the study of priors")
     parser.add_argument("--rounds", type=int, default=80, help="of that study; at least 32")

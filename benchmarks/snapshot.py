@@ -3,7 +3,7 @@
     python benchmarks/snapshot.py [--models resnet18 gpt2] [--device cuda] [--random]
 
 Every loop gives all singular values and the top 4 vector pairs of the same matrices, and writes
-nothing. WeightWatcher gives no vectors, but fits power laws.
+nothing. The svdvals loop gives no vectors, nor does WeightWatcher, which fits power laws.
 """
 
 import argparse
@@ -54,6 +54,10 @@ MODELS: dict[str, Callable[[bool], nn.Module]] = {
 def svd_loop(matrices: list[torch.Tensor]) -> list:
     results = (torch.linalg.svd(matrix, full_matrices=False) for matrix in matrices)
     return [(s.cpu(), u[:, :TOP].cpu().clone(), vh[:TOP].cpu().clone()) for u, s, vh in results]
+
+
+def svdvals_loop(matrices: list[torch.Tensor]) -> list:
+    return [torch.linalg.svdvals(matrix).cpu() for matrix in matrices]
 
 
 def torch_gram_loop(matrices: list[torch.Tensor]) -> list:
@@ -115,6 +119,7 @@ def measure(name: str, model: nn.Module, device: str, rounds: int) -> None:
                 "numpy": lambda: numpy_gram_loop(matrices),
                 "torch": lambda: torch_gram_loop(matrices),
                 "svd": lambda: svd_loop(matrices),
+                "svdvals": lambda: svdvals_loop(matrices),
                 "weightwatcher": lambda: weightwatcher_table(model),
             }
             ours, *others = median_seconds(ways, rounds).values()
@@ -123,7 +128,12 @@ def measure(name: str, model: nn.Module, device: str, rounds: int) -> None:
     copies = peak / (8 * max(matrix.numel() for matrix in matrices))
     cells = [f"{seconds:.3g} ({seconds / ours:.1f}x)" for seconds in others]
     print_row(
-        name, f"{ours:.3g}", *cells, f"{min(others) / ours:.2f}x", f"{copies:.2f}", f"{error:.0e}"
+        name,
+        f"{ours:.3g}",
+        *cells,
+        f"{min(others[:3]) / ours:.2f}x",
+        f"{copies:.2f}",
+        f"{error:.0e}",
     )
 
 
@@ -139,7 +149,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
 
     print_machine()
-    ways = ("NumPy Gram", "torch Gram", "SVD loop", "WeightWatcher")
+    ways = ("NumPy Gram", "torch Gram", "SVD loop", "svdvals loop", "WeightWatcher")
     print_header("model", "specdyn (s)", *ways, "over the fastest", "peak copies", "error")
     for name in args.models:
         torch.manual_seed(0)

@@ -15,6 +15,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from specdyn import plots as plots
+    from specdyn.batches import map_runs as map_runs
+    from specdyn.batches import sweep_grid as sweep_grid
     from specdyn.diagnostics.comparison import compare as compare
     from specdyn.diagnostics.tables import spectral_metrics as spectral_metrics
     from specdyn.diagnostics.tables import spike_onsets as spike_onsets
@@ -53,6 +55,7 @@ if TYPE_CHECKING:
     from specdyn.nullspace.selection import select_projection as select_projection
     from specdyn.nullspace.study import run_study as run_study
     from specdyn.nullspace.sweep import sweep_ranks as sweep_ranks
+    from specdyn.recording.from_files import record_checkpoints as record_checkpoints
     from specdyn.recording.recorder import Recorder as Recorder
     from specdyn.recording.run import Run as Run
     from specdyn.recording.run import open_run as open_run
@@ -101,10 +104,12 @@ _HOMES = {
     "load_classifier": "evaluation.models",
     "load_domains": "evaluation.domains",
     "load_images": "evaluation.datasets",
+    "map_runs": "batches",
     "occupancy": "nullspace.energy",
     "open_run": "recording.run",
     "projected": "nullspace.projection",
     "random_walk_baseline": "trajectories.baselines",
+    "record_checkpoints": "recording.from_files",
     "rotated_mnist": "evaluation.domains",
     "run_study": "nullspace.study",
     "save_csv": "exports",
@@ -119,6 +124,7 @@ _HOMES = {
     "spike_onsets": "diagnostics.tables",
     "sweep_checkpoints": "nullspace.history",
     "sweep_edits": "editing.sweep",
+    "sweep_grid": "batches",
     "sweep_james_stein": "editing.sweep",
     "sweep_ranks": "nullspace.sweep",
     "trajectory_pca": "trajectories.labelled",
@@ -139,6 +145,8 @@ __all__ += [*_MODULES, *_HOMES]
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return import_module(f"specdyn.{_MODULES[name]}")
+    if name in ("huggingface", "lightning"):  # not in __all__, as they need extras
+        return import_module(f"specdyn.{name}")
     if name in _HOMES:
         return getattr(import_module(f"specdyn.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'specdyn' has no attribute {name!r}")

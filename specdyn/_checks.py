@@ -5,14 +5,24 @@ import sys
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from importlib import import_module
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from specdyn.errors import SpecdynError, UnknownLayerError, listing
+from specdyn.errors import MissingExtraError, SpecdynError, UnknownLayerError, listing
 
 MAX_SWEEP = 10_000
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f'{error}; install it with: pip install "specdyn[{extra}]"'
+        ) from error
 
 
 def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:

@@ -13,6 +13,10 @@ class StoreError(SpecdynError):
     """A run cannot be created, opened, read or written."""
 
 
+class MissingExtraError(SpecdynError, ImportError):
+    """An optional dependency is not installed."""
+
+
 class UndefinedFitError(SpecdynError):
     """The data allow no such fit, for example because there are too few steps."""
 

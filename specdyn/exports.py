@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
+from specdyn._checks import import_extra
 from specdyn._files import replacing
 from specdyn.errors import SpecdynError
 from specdyn.recording.layout import CONVENTIONS
@@ -47,8 +47,7 @@ def save_netcdf(
     """
     if not isinstance(run, Run):
         raise SpecdynError(f"expected an opened run, not {type(run).__name__}")
-    if not find_spec("netCDF4"):
-        raise SpecdynError('writing netCDF needs an extra: pip install "specdyn[netcdf]"')
+    import_extra("netCDF4", "netcdf")
     skipped = [f"{name}: {reason}" for name, reason in run.skipped.items()]
     attrs = {"conventions": CONVENTIONS, "skipped": "\n".join(skipped)}
     root = xr.Dataset(coords={"step": run.steps}, attrs=attrs | run.versions)

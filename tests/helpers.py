@@ -5,8 +5,11 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 from PIL import Image
 from torch import nn
+
+import specdyn
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
@@ -47,6 +50,22 @@ def assert_same_state(one, other):
     )
     assert one.keys() == other.keys()
     assert all(torch.equal(one[key], other[key]) for key in one)
+
+
+def assert_same_store(one, other, tolerance=0):
+    assert (one.steps, sorted(one.layers)) == (other.steps, sorted(other.layers))
+    for name in one.layers:
+        assert one.describe(name) == other.describe(name)
+        xr.testing.assert_allclose(one[name], other[name], rtol=0, atol=tolerance)
+
+
+def record_states(model, states, path, **options):
+    """The plain loop's run of these weights by step."""
+    with specdyn.Recorder(model, path, **options) as recorder:
+        for step, state in states.items():
+            model.load_state_dict(state)
+            recorder.snapshot(step)
+    return specdyn.open_run(path)
 
 
 def write_images(root, classes, each=2, size=(4, 4)):

@@ -18,6 +18,18 @@ def test_every_public_name_resolves():
     assert not hasattr(specdyn, "nothing")
 
 
+@pytest.mark.parametrize(
+    "name, extra", [("lightning", "lightning"), ("huggingface", "transformers")]
+)
+def test_a_missing_extra_names_its_command(name, extra):
+    run(f"""
+import sys, pytest, specdyn
+sys.modules.update(dict.fromkeys(["lightning", "pytorch_lightning", "transformers"]))
+with pytest.raises(ImportError, match=r"pip install .specdyn.{extra}"):
+    specdyn.{name}
+""")
+
+
 def test_importing_loads_no_heavy_library():
     run("import sys, specdyn.cli.app; assert not {'numpy', 'torch', 'xarray'} & set(sys.modules)")
 

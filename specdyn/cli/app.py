@@ -1,6 +1,7 @@
 """The commands. Each parses, calls the library and prints."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from specdyn.cli.nullspace import FolderLists, nullspace
 from specdyn.cli.options import Json, Layers, RunPath, Seed, Start, Stop, Walks
 from specdyn.cli.output import emit, progress_bar, say
 from specdyn.cli.paths import bias, sphere
+from specdyn.cli.snapshot import snapshot
 from specdyn.cli.spectra import compare, metrics, spectrum
 from specdyn.errors import SpecdynError
 from specdyn.views.demo import demo_document, show_demo
@@ -29,7 +31,9 @@ app = typer.Typer(
 
 def main() -> None:
     try:
-        app(prog_name="specdyn")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: say(f"warning: {message}", stderr=True)
+            app(prog_name="specdyn")
     except SpecdynError as error:
         say(f"error: {error}", stderr=True)
         sys.exit(1)
@@ -107,6 +111,6 @@ def export(
     emit({"file": str(file)}, lambda _: iter([f"Wrote {file}"]), json)
 
 
-for command in (spectrum, metrics, compare, sphere, bias, js):
+for command in (snapshot, spectrum, metrics, compare, sphere, bias, js):
     app.command()(command)
 app.command(cls=FolderLists)(nullspace)

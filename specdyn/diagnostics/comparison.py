@@ -18,7 +18,7 @@ from specdyn.errors import SpecdynError, listing
 from specdyn.recording.run import Run, open_run
 from specdyn.spectra.decompose import decompose_all
 from specdyn.spectra.result import SIDES, Spectrum
-from specdyn.spectra.source import HeldMatrix, MatrixSource, obstacle
+from specdyn.spectra.source import HeldMatrix, MatrixSource, difference, obstacle
 from specdyn.weights.checkpoints import read_state
 
 
@@ -139,9 +139,7 @@ class _Difference:
         return self.new.device
 
     def read(self) -> torch.Tensor:
-        old, new = self.old.read(), self.new.read()
-        dtype = torch.float64 if torch.float64 in (old.dtype, new.dtype) else torch.float32
-        return new.to(dtype) - old.to(new.device, dtype)
+        return difference(self.new.read(), self.old.read())
 
 
 @dataclass

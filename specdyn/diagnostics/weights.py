@@ -60,7 +60,7 @@ def kept_matrices(run: Run, step: int, names: Iterable[str]) -> dict[str, torch.
             continue
         recorded = run.spectrum(name, step)
         for orientation in ("output_first", "input_first", "squeezed"):
-            if _gives(matrix := as_matrix(tensor, orientation, nn.Identity()), recorded):
+            if _gives(matrix := as_matrix(tensor, orientation, None), recorded):
                 found[name] = matrix
                 break
     return found

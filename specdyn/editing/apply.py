@@ -79,7 +79,7 @@ def editable_layers(model: nn.Module, patterns: Layers) -> list[Layer]:
     by_memory: dict[object, Layer] = {}
     for layer in layers:
         source = layer.name if is_computed(layer) else checkpoints.place_of(sources_of(layer)[0])
-        by_memory.setdefault(source, layer)
+        by_memory.setdefault((source, layer.expert), layer)
     return list(by_memory.values())
 
 

@@ -112,9 +112,12 @@ class ChunkedArray:
         """Write a one-dimensional array that is a single chunk."""
         self._save((0,), values)
 
-    def check_present(self) -> None:
-        """Raise unless every chunk is there at its full size. Checksums are left to reading."""
-        for index in self._indices():
+    def check_present(self, most_rows: int | None = None) -> None:
+        """Raise unless the chunks are there at their full size. Checksums are left to reading.
+
+        With `most_rows`, only that many rows of chunks are checked, evenly spaced to the last.
+        """
+        for index in self._indices(most_rows):
             try:
                 size = os.stat(self._file(index)).st_size  # noqa: PTH116
             except (FileNotFoundError, NotADirectoryError):
@@ -137,8 +140,9 @@ class ChunkedArray:
         middle = (0,) * (len(self.shape) - 2)
         return (row_chunk, *middle, column_chunk)[: len(self.shape)]
 
-    def _indices(self) -> Iterator[Index]:
-        for row_chunk in range(math.ceil(self.shape[0] / self.chunks[0])):
+    def _indices(self, most_rows: int | None = None) -> Iterator[Index]:
+        count = math.ceil(self.shape[0] / self.chunks[0])
+        for row_chunk in range(count - 1, -1, -max(math.ceil(count / (most_rows or math.inf)), 1)):
             for column_chunk in range(self._column_chunks()):
                 yield self._index(row_chunk, column_chunk)
 

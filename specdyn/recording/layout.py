@@ -73,14 +73,18 @@ class Layout:
     layers: tuple[LayerInfo, ...]
     top_k: int
     values: str
+    matrix: str = "weight"
 
     @classmethod
     def from_json(cls, attributes: dict[str, Any]) -> "Layout":
         layers = tuple(map(LayerInfo.from_json, attributes["layers"]))
-        return cls(layers, attributes["top_k"], attributes["values"])
+        return cls(
+            layers, attributes["top_k"], attributes["values"], attributes.get("matrix", "weight")
+        )
 
     def to_json(self) -> dict[str, Any]:
-        return {"layers": list(map(vars, self.layers)), "top_k": self.top_k, "values": self.values}
+        options = {"top_k": self.top_k, "values": self.values, "matrix": self.matrix}
+        return {"layers": list(map(vars, self.layers)), **options}
 
     def modes(self, position: int) -> int:
         return min(self.top_k, *self.layers[position].shape)

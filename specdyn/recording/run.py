@@ -36,6 +36,8 @@ class Run:
         steps: the recorded steps, ascending.
         skipped: matrices that could not be recorded, with the reason for each.
         superseded: how many snapshots are hidden because their step, or an earlier one, came again.
+        matrix: what was recorded of each layer: its "weight", "update" or "lora" delta.
+        assumed: for a run made from checkpoints, the layers whose sides had to be guessed, and how.
         versions: of the libraries that began the run.
     """
 
@@ -47,6 +49,7 @@ class Run:
         self.layers = [layer.name for layer in store.layout.layers]
         self.skipped = dict(store.skipped)
         self.superseded = store.rows - len(self._rows)
+        self.matrix, self.assumed = store.layout.matrix, dict(store.assumed)
         self.versions = dict(store.versions)
         self._positions = {
             name: position

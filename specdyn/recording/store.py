@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from specdyn.recording.layout import CONVENTIONS, DIMENSIONS, FORMAT_VERSION, RA
 COMMIT_FILE = ".zmetadata"
 CREATING_MARK = ".creating"
 CHECKPOINT_FOLDER = "checkpoints"
+
+_ROWS_CHECKED = 32  # on opening, so that a long run opens fast; reading checks all that it reads
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,17 @@ class Store:
     versions: dict[str, str]
     metric_names: tuple[str, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()
+    assumed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: Path) -> "Store":
-        """The last commit, once all of its chunks are seen to be there."""
+        """The last commit, once a sample of its chunks is seen to be there."""
         try:
             if not (path / COMMIT_FILE).is_file():
                 raise _why_no_run(path)
             store = cls._parse(path, json.loads((path / COMMIT_FILE).read_bytes())["metadata"])
             for array in store.arrays.values():
-                array.check_present()
+                array.check_present(_ROWS_CHECKED)
         except OSError as error:
             raise StoreError(f"cannot read the run at {path}: {error}") from error
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -74,6 +77,7 @@ class Store:
             dict(attributes["versions"]),
             tuple(attributes["metric_names"]),
             tuple(Checkpoint(**entry) for entry in attributes["checkpoints"]),
+            dict(attributes.get("assumed", {})),
         )
         sizes = store.layout.sizes | {"step": store.rows, "metric": len(store.metric_names)}
         for name, array in store.arrays.items():
@@ -89,6 +93,7 @@ class Store:
             "versions": self.versions,
             **self.layout.to_json(),
             "skipped": self.skipped,
+            "assumed": self.assumed,
             "metric_names": self.metric_names,
             "checkpoints": list(map(vars, self.checkpoints)),
         }

@@ -8,8 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import scipy
+import torch
 from filelock import FileLock, Timeout
 
+import specdyn
 from specdyn.errors import StoreError, listing
 from specdyn.recording.chunks import PARTIAL, write_atomically
 from specdyn.recording.layout import Layout
@@ -24,6 +27,7 @@ from specdyn.recording.store import (
 )
 
 _LOCK_FILE = ".writer.lock"
+_LIBRARIES = (specdyn, torch, np, scipy)
 
 SaveWeights = Callable[[Path], None]
 
@@ -36,8 +40,8 @@ class StoreWriter:
         path: Path,
         layout: Layout,
         skipped: dict[str, str],
-        versions: dict[str, str],
         resume: bool,
+        assumed: Mapping[str, str] | None = None,
     ) -> None:
         self._path = path
         self._store: Store | None = None
@@ -51,7 +55,9 @@ class StoreWriter:
                 raise StoreError(f"another recorder is writing to {path}; close it first") from None
             try:
                 if not (path / COMMIT_FILE).exists():
-                    self._create(Store(path, layout, layout.empty_arrays(path), skipped, versions))
+                    versions = {lib.__name__: str(lib.__version__) for lib in _LIBRARIES}
+                    empty = Store(path, layout, layout.empty_arrays(path), skipped, versions)
+                    self._create(replace(empty, assumed=dict(assumed or {})))
                 elif resume:
                     self._resume(layout)
                 else:
@@ -90,13 +96,24 @@ class StoreWriter:
     ) -> None:
         """Commit one snapshot, together with its weights if `save` is given."""
         store = self.store
-        names = tuple(dict.fromkeys([*store.metric_names, *metrics]))
-        values = np.array([metrics.get(name, np.nan) for name in names])
+        if step == self.last_step:
+            metrics = {**self.last_metrics(), **metrics}
+        names, values = self._metric_row(metrics)
         row = {**row, "step": np.array(step), "metrics": values}
         with self._writing():
             grown = {name: store.arrays[name].appended(row[name]) for name in row}
             store = replace(store, arrays=store.arrays | grown, metric_names=names)
             self._commit(self._with_checkpoint(store, step, save) if save else store)
+
+    def add_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Give the last row the metrics that it lacks. No number that was committed changes."""
+        known = {name: x for name, x in self.last_metrics().items() if not np.isnan(x)}
+        store, (names, values) = self.store, self._metric_row({**metrics, **known})
+        array = store.arrays["metrics"]
+        with self._writing():
+            rewritten = replace(array, shape=(store.rows - 1, array.shape[1])).appended(values)
+            arrays = store.arrays | {"metrics": rewritten}
+            self._commit(replace(store, arrays=arrays, metric_names=names))
 
     def keep(self, step: int | None, save: SaveWeights) -> None:
         """Commit weights that go with the last row."""
@@ -109,6 +126,10 @@ class StoreWriter:
                 self._write_separate_metadata(self.store)
         finally:
             self._lock.release()
+
+    def _metric_row(self, metrics: Mapping[str, float]) -> tuple[tuple[str, ...], np.ndarray]:
+        names = tuple(dict.fromkeys([*self.store.metric_names, *metrics]))
+        return names, np.array([metrics.get(name, np.nan) for name in names])
 
     def _last_row(self, name: str) -> np.ndarray:
         return self.store.arrays[name].read(np.array([self.store.rows - 1]))[0]
@@ -144,7 +165,9 @@ class StoreWriter:
 
     def _resume(self, layout: Layout) -> None:
         store = self.store
-        if differences := _differences(store.layout, layout):
+        for array in store.arrays.values():
+            array.check_present()
+        if differences := layout_differences(store.layout, layout):
             raise StoreError(f"cannot resume {self._path}: {listing(differences, most=3)}")
         (self._path / CREATING_MARK).unlink(missing_ok=True)
         for array in store.arrays.values():
@@ -181,10 +204,10 @@ class StoreWriter:
             write_atomically(self._path / name, json.dumps(document).encode())
 
 
-def _differences(stored: Layout, given: Layout) -> list[str]:
+def layout_differences(stored: Layout, given: Layout) -> list[str]:
     differences = [
         f"it was recorded with {option}={getattr(stored, option)!r}, not {getattr(given, option)!r}"
-        for option in ("top_k", "values")
+        for option in ("top_k", "values", "matrix")
         if getattr(stored, option) != getattr(given, option)
     ]
     old, new = ({layer.name: layer for layer in layout.layers} for layout in (stored, given))

@@ -9,6 +9,7 @@ import numpy as np
 from specdyn.errors import listing
 from specdyn.report.findings import Findings
 from specdyn.views.blocks import Record, reasons
+from specdyn.views.runs import MATRICES
 
 LEVEL = 0.05
 
@@ -19,6 +20,8 @@ def what_happened(found: Findings) -> Iterator[str]:
         yield f"{layers}, seen once, at step {steps[0]:,}."
     else:
         yield f"{layers}, over {found.recorded:,} snapshots: steps {steps[0]:,} to {steps[-1]:,}."
+    if matrix := MATRICES.get(found.run.matrix):
+        yield f"Everything here is about each layer's {matrix}, not its weight."
     yield from _spikes(found)
     yield from _trend(
         found, "stable_rank", "The median stable rank", ".1f", "energy is in fewer directions"
@@ -56,6 +59,8 @@ def what_is_missing(found: Findings) -> Iterator[str]:
             f"With {found.walks:,} walks, one layer alone cannot stand out among {tests}; "
             f"that takes {math.ceil(tests / LEVEL):,}."
         )
+    if guessed := list(found.run.assumed):
+        yield f"The checkpoints do not say which side is the input of {listing(guessed, most=4)}."
     skipped = ({"layer": name, "reason": why} for name, why in found.run.skipped.items())
     yield from (f"Not recorded: {line}." for line in reasons(skipped))
 
@@ -77,7 +82,7 @@ def _spikes(found: Findings) -> Iterator[str]:
     if not (known := ~np.isnan(counts[:, -1])).any():
         return
     first, last = (counts[known, end] > 0 for end in (0, -1))
-    text = f"{last.sum()} of {_count(known.sum(), 'layer')} have spikes above the noise"
+    text = f"Spikes stand above the noise in {last.sum()} of {_count(known.sum(), 'layer')}"
     if counts.shape[1] > 1:
         text += f" at the end, against {first.sum()} at the start"
     text += "; noise alone gives one in a few percent of layers."
@@ -111,8 +116,9 @@ def _spheres(found: Findings) -> Iterator[str]:
         return
     beating = [row["layer"] for row in tested if row["p_adjusted"] <= LEVEL]
     text = (
-        f"In {len(beating)} of {_count(len(tested), 'layer')}, the leading input vector kept "
-        "nearer a 2-sphere than random walks do, even with momentum or drift" + _adjustment(tested)
+        f"In {len(beating)} of {_count(len(tested), 'layer')}, the leading input vector "
+        "(followed through crossings) kept nearer a 2-sphere than any kind of random walk"
+        + _adjustment(tested)
     )
     text += f": {listing(beating, most=5)}. Any smooth path can do that." if beating else "."
     others = Counter(verdict(row) for row in tested if row["layer"] not in beating)

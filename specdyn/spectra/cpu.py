@@ -17,12 +17,17 @@ _LEAST_SHARED_COST = 3e7  # smaller layers spend their time in Python, queueing 
 _LEAST_SHARED_REDUCTION = 600  # rows; smaller reductions do not gain from BLAS's own threads
 
 
-def decompose(sources: Sequence[MatrixSource], top_k: int, all_values: bool) -> list[Spectrum]:
+def decompose(
+    sources: Sequence[MatrixSource],
+    top_k: int,
+    all_values: bool,
+    guesses: Sequence[Spectrum | None],
+) -> list[Spectrum]:
     """Spectra of all sources, computed on as many threads as torch is set to use."""
     threads = torch.get_num_threads()
     workers = min(threads, _MAX_WORKERS)
     try:
-        spectra = {} if all_values else _iterated(sources, top_k, workers)
+        spectra = {} if all_values else _iterated(sources, guesses, top_k, workers)
         if rest := [index for index in range(len(sources)) if index not in spectra]:
             direct = _schedule([sources[index] for index in rest], top_k, all_values, workers)
             spectra.update(zip(rest, direct, strict=True))
@@ -33,13 +38,21 @@ def decompose(sources: Sequence[MatrixSource], top_k: int, all_values: bool) -> 
             torch.set_num_threads(threads)
 
 
-def _iterated(sources: Sequence[MatrixSource], top_k: int, workers: int) -> dict[int, Spectrum]:
+def costs(shapes: Sequence[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Of each Gram product, and of its reduction and eigenvalues, in flops of the product."""
+    short, long = np.sort(shapes).T.astype(float)
+    return short**2 * long, short**2 * (2.5 * short + 1000)
+
+
+def _iterated(
+    sources: Sequence[MatrixSource], guesses: Sequence[Spectrum | None], top_k: int, workers: int
+) -> dict[int, Spectrum]:
     """The leading triplets of those matrices that are large enough to gain from iterating."""
     spectra = {}
-    for index, source in enumerate(sources):
+    for index, (source, guess) in enumerate(zip(sources, guesses, strict=True)):
         if krylov.allowed_steps(source.shape, top_k):
             with team(workers) as run:
-                if spectrum := krylov.leading_triplets(source.read(), top_k, run, workers):
+                if spectrum := krylov.leading_triplets(source.read(), top_k, run, workers, guess):
                     spectra[index] = spectrum
     return spectra
 
@@ -48,9 +61,7 @@ def _schedule(
     sources: Sequence[MatrixSource], top_k: int, all_values: bool, workers: int
 ) -> list[Spectrum]:
     """One matrix to a core, the costliest first, after a head start for any that would lag."""
-    short, long = np.sort([source.shape for source in sources]).T.astype(float)
-    # Costs in flops of the Gram product; the reduction and its eigenvalues run less efficiently.
-    product, reduction = short**2 * long, short**2 * (2.5 * short + 1000)
+    product, reduction = costs([source.shape for source in sources])
     if (product + reduction).max() < _LEAST_SHARED_COST:
         workers = 1
     scratch = Scratch()
@@ -72,7 +83,7 @@ def _schedule(
             # A reduction cannot be split, so one that outweighs the rest runs on threaded BLAS.
             first = int(reduction.argmax())
             outweighs = reduction[first] > 0.7 * (product + reduction).sum()
-            if outweighs and short[first] >= _LEAST_SHARED_REDUCTION:
+            if outweighs and min(sources[first].shape) >= _LEAST_SHARED_REDUCTION:
                 started[first] = start(first)
                 with blas_threads(workers):
                     started[first].reduce()

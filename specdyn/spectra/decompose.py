@@ -15,8 +15,6 @@ from specdyn.spectra.source import HeldMatrix, MatrixSource, obstacle
 Values = Literal["all", "top"]
 Backend = Literal["auto", "lapack", "torch"]
 
-_PATHS = {"lapack": cpu.decompose, "torch": device.decompose}
-
 
 def spectrum(
     weight: Any, top_k: int = 4, values: Values = "all", *, backend: Backend = "auto"
@@ -38,7 +36,7 @@ def spectrum(
     """
     top_k = whole_number("top_k", top_k, 1)
     one_of("values", values, ("all", "top"))
-    one_of("backend", backend, ("auto", *_PATHS))
+    one_of("backend", backend, ("auto", "lapack", "torch"))
     source = HeldMatrix(weight_tensor(weight).flatten(1))
     (result,) = decompose_all([source], top_k, values, backend)
     if not result.is_finite:
@@ -47,9 +45,16 @@ def spectrum(
 
 
 def decompose_all(
-    sources: Sequence[MatrixSource], top_k: int, values: Values, backend: Backend = "auto"
+    sources: Sequence[MatrixSource],
+    top_k: int,
+    values: Values,
+    backend: Backend = "auto",
+    guesses: Sequence[Spectrum | None] | None = None,
 ) -> list[Spectrum]:
-    """A spectrum for each source, in order; all NaN for a matrix that is not finite."""
+    """A spectrum for each source, in order; all NaN for a matrix that is not finite.
+
+    `guesses` are spectra of nearby matrices, which speed up `values="top"` on the CPU.
+    """
     paths: list[str] = [backend] * len(sources)
     if backend == "auto":
         # Other accelerators, such as MPS, lack float64: their matrices are copied to the CPU.
@@ -57,7 +62,11 @@ def decompose_all(
     spectra: dict[int, Spectrum] = {}
     for path in set(paths):
         indices = [index for index, chosen in enumerate(paths) if chosen == path]
-        results = _PATHS[path]([sources[index] for index in indices], top_k, values == "all")
+        task = [sources[index] for index in indices], top_k, values == "all"
+        if path == "torch":
+            results = device.decompose(*task)
+        else:
+            results = cpu.decompose(*task, [guesses[i] if guesses else None for i in indices])
         spectra.update(zip(indices, results, strict=True))
     return [spectra[index] for index in range(len(sources))]
 

@@ -19,6 +19,9 @@ from specdyn.spectra.routes import Scratch, aligned, as_array, in_float64
 _LEAST_WIDTH = 4  # a block holds at least the vectors asked for, so no repeated value is missed
 _WIDEST_SINGLE_RATIO = 5  # of the first value to the last; beyond it, float32 products lose digits
 _BLOCK_ENTRIES = 2**16  # a block is used twice while it is in the cache
+# A guess alone could pass the residual test and hide a new spike. Mixed with this share of noise,
+# it passes only once the iteration has told it apart from any such spike.
+_START_NOISE = 0.1
 _LEAST_STEPS = 24  # with a smaller allowance, a direct route is about as fast and cannot fail
 
 
@@ -32,7 +35,7 @@ def allowed_steps(shape: tuple[int, int], top_k: int) -> int:
 
 
 def leading_triplets(
-    matrix: torch.Tensor, top_k: int, run: RunJobs, workers: int
+    matrix: torch.Tensor, top_k: int, run: RunJobs, workers: int, guess: Spectrum | None = None
 ) -> Spectrum | None:
     """The spectrum with `values="top"`, or None if the iteration does not get there in time."""
     array = as_array(matrix)
@@ -43,7 +46,11 @@ def leading_triplets(
         return None
     steps = allowed_steps((array.shape[0], array.shape[1]), top_k)
     single = rows.dtype == np.float32 and 1e-10 < norm < 1e10
-    if (found := _iterate(rows, top_k, steps, single)) is None:
+    start = np.random.default_rng(0).standard_normal((max(top_k, _LEAST_WIDTH), rows.width))
+    if guess is not None and guess.is_finite:
+        near = guess.vectors("output" if transposed else "input")
+        start[: len(near)] += near * math.sqrt(rows.width) / _START_NOISE
+    if (found := _iterate(rows, start, top_k, steps, single)) is None:
         return None
     left, values, rotation = np.linalg.svd(rows.times(found), full_matrices=False)
     dtype = np.float64 if rows.dtype == np.float64 else np.float32
@@ -93,11 +100,13 @@ class _Rows:
             yield aligned(block) if is_ready else in_float64(block, self._scratch)
 
 
-def _iterate(rows: _Rows, top_k: int, steps: int, single: bool) -> np.ndarray | None:
+def _iterate(
+    rows: _Rows, start: np.ndarray, top_k: int, steps: int, single: bool
+) -> np.ndarray | None:
     """The leading eigenvectors of MᵀM, in rows; from float32 products if `single`."""
-    width = max(top_k, _LEAST_WIDTH)
+    width = len(start)
     basis, projected = np.empty((steps * width, rows.width)), np.zeros((steps * width,) * 2)
-    block, next_check = np.random.default_rng(0).standard_normal((width, rows.width)), 4
+    block, next_check = start, 4
     for step in range(1, steps + 1):
         old, size = (step - 1) * width, step * width
         if (fresh := _apart_from(basis[:old], block)) is None:
@@ -110,7 +119,7 @@ def _iterate(rows: _Rows, top_k: int, steps: int, single: bool) -> np.ndarray | 
             next_check = step + 1 + step // 12
             squares, mix = eigh(projected[:size, :size], subset_by_index=(size - top_k, size - 1))
             if single and squares[0] * _WIDEST_SINGLE_RATIO**2 < squares[-1]:
-                return _iterate(rows, top_k, steps, single=False)
+                return _iterate(rows, start, top_k, steps, single=False)
             squares = np.maximum(squares, 0)
             if rows.dtype == np.float64:
                 bounds = 1e-13 * np.sqrt(squares * squares[-1])

@@ -52,6 +52,12 @@ class MatrixSource(Protocol):
         """The detached (out, in) matrix, in one of `WEIGHT_DTYPES`. It is never written to."""
 
 
+def difference(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """In at least float32, as half precision would round a small change."""
+    dtype = torch.float64 if torch.float64 in (old.dtype, new.dtype) else torch.float32
+    return new.to(dtype) - old.to(new.device, dtype)
+
+
 @dataclass(frozen=True)
 class HeldMatrix:
     """A source for a matrix that is already at hand."""

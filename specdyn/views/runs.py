@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
     from specdyn.recording.run import Run
 
+MATRICES = {"update": "change since the last snapshot", "lora": "LoRA delta"}
+
 
 def info_document(run: "Run", layers: "xr.Dataset") -> Record:
     given = {name: values.dropna("step").values for name, values in run.metrics.items()}
@@ -23,6 +25,8 @@ def info_document(run: "Run", layers: "xr.Dataset") -> Record:
         "last_metrics": {name: v[-1].item() if len(v) else math.nan for name, v in given.items()},
         "layers": table_document(layers)["layers"],
         "aliases": {alias: name for name in run.layers for alias in run.describe(name).aliases},
+        "matrix": run.matrix,
+        "assumed": run.assumed,
         "skipped": run.skipped,
         "versions": run.versions,
     }
@@ -35,12 +39,16 @@ def show_info(info: Record) -> Blocks:
     metrics = [f"{name} {value:.4g}" for name, value in info["last_metrics"].items()]
     yield f"Run: {info['path']}"
     yield f"Snapshots: {span}{hidden}"
+    if info["matrix"] != "weight":
+        yield f"Recorded in place of each weight: its {MATRICES[info['matrix']]}"
     yield f"Weights kept at steps: {listing(info['checkpoint_steps'])}"
     yield f"Last metrics: {listing(metrics)}"
     yield ""
     headings = ["layer", "kind", "out", "in", "dtype", "spectral norm", "Frobenius norm"]
     yield Table(headings, [list(layer.values()) for layer in info["layers"]])
     yield from (f"Tied: {alias} is {name}" for alias, name in info["aliases"].items())
+    guesses = ({"layer": name, "reason": guess} for name, guess in info["assumed"].items())
+    yield from (f"Assumed of {line}" for line in reasons(guesses))
     yield from (f"Skipped {name}: {reason}" for name, reason in info["skipped"].items())
 
 

@@ -3,7 +3,9 @@
 import os
 import pickle
 import tempfile
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +35,10 @@ def saving_obstacle(model: nn.Module) -> str | None:
     return None
 
 
-def save_weights(model: nn.Module, file: Path) -> None:
+def save_state(state: Mapping[str, torch.Tensor], file: Path) -> None:
     """Write every key, tied ones included, so that `load_state_dict` takes the file as it is."""
     tensors, storages = {}, set()
-    for key, tensor in state_tensors(model).items():
+    for key, tensor in state.items():
         storage = tensor.device, tensor.untyped_storage().data_ptr()
         tensor = tensor.detach().contiguous()
         tensors[key] = tensor.clone() if storage in storages else tensor
@@ -60,12 +62,12 @@ def export_weights(model: nn.Module, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".specdyn-") as folder:
             partial = Path(folder, file.name)
-            if file.suffix.lower() != ".safetensors":
+            if not is_safetensors(file):
                 torch.save(_plain_state(unwrapped(model)), partial)
             elif reason := saving_obstacle(model):
                 raise SpecdynError(f"safetensors cannot hold this model: {reason}")
             else:
-                save_weights(model, partial)
+                save_state(state_tensors(model), partial)
             partial.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes private files
             partial.rename(new_file(file))
     except (OSError, RuntimeError) as error:
@@ -79,22 +81,52 @@ def _plain_state(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def read_state(file: Path) -> dict[str, torch.Tensor]:
-    """The tensors of a safetensors or `torch.save` file, also from under a key like "model"."""
-    try:
-        if file.suffix.lower() == ".safetensors":
+def read_state(file: Path, key: str | None = None, mapped: bool = False) -> dict[str, torch.Tensor]:
+    """The tensors of a safetensors or `torch.save` file, also from under a key like "model".
+
+    With `mapped`, a `torch.save` file's tensors are read only as they are used.
+    """
+    with reading(file):
+        if is_safetensors(file):
             return load_file(file)
-        saved = torch.load(file, map_location="cpu", weights_only=True)
+        mapped = mapped and zipfile.is_zipfile(file)  # the older format cannot be mapped
+        saved = torch.load(file, map_location="cpu", weights_only=True, mmap=mapped)
+    if not isinstance(saved, Mapping):
+        raise SpecdynError(f"{file} holds a {type(saved).__name__}, not a state dict")
+    states = [
+        name for name, value in saved.items() if isinstance(value, Mapping) and _has_matrix(value)
+    ]
+    if key is None:
+        key = next((name for name in _STATE_KEYS if isinstance(saved.get(name), Mapping)), None)
+    elif key not in states:
+        raise SpecdynError(f"{file} has no state dict under {key!r}; it has: {listing(states)}")
+    if key is None and states and not _has_matrix(saved):
+        if len(states) > 1:
+            raise SpecdynError(f"{file} holds several state dicts; choose a key: {listing(states)}")
+        (key,) = states
+    saved = saved if key is None else saved[key]
+    return {str(name): value for name, value in saved.items() if isinstance(value, torch.Tensor)}
+
+
+def is_safetensors(file: Path) -> bool:
+    return file.suffix.lower() == ".safetensors"
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    try:
+        yield
     except pickle.UnpicklingError as error:
         raise SpecdynError(
             f"{file} is not plain tensors, and loading more could run code; save the state dict"
         ) from error
     except Exception as error:  # damaged bytes can raise almost anything
-        raise SpecdynError(f"cannot read the checkpoint {file}: {error}") from error
-    if not isinstance(saved, Mapping):
-        raise SpecdynError(f"{file} holds a {type(saved).__name__}, not a state dict")
-    saved = next((saved[key] for key in _STATE_KEYS if isinstance(saved.get(key), Mapping)), saved)
-    return {str(key): value for key, value in saved.items() if isinstance(value, torch.Tensor)}
+        cause = str(error).partition("\n")[0] or "it ends early"
+        raise SpecdynError(f"cannot read the checkpoint {file}: {cause}") from error
+
+
+def _has_matrix(state: Mapping[Any, Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.ndim > 1 for value in state.values())
 
 
 def load_weights(model: nn.Module, file: Path) -> None:

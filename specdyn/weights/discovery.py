@@ -1,6 +1,8 @@
 """Find every matrix of a model, or say why it cannot be recorded."""
 
+import re
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -15,6 +17,9 @@ from specdyn.weights.wrappers import is_a, wrapped_path
 _INPUT_FIRST = ("Embedding", "EmbeddingBag", "Conv1D", *(f"ConvTranspose{n}d" for n in (1, 2, 3)))
 _OUTPUT_FIRST = ("Bilinear", "Conv1d", "Conv2d", "Conv3d")
 _ELEMENTWISE = ("LayerNorm", "RMSNorm")
+
+_INPUT_FIRST_EXPERTS = ("Llama4TextExperts", "AriaGroupedExpertsGemm")  # others have a flag
+_ADDED_PREFIX = re.compile("^(Parametrized|FSDP)+")
 
 _BUFFER = "a buffer, not a parameter"
 _SCALE = "an elementwise scale or shift, not a linear map"
@@ -89,7 +94,14 @@ def _walk(
     base = effective.base_layer(module)
     for attribute in effective.own_tensor_names(base):
         label = name if name and attribute == "weight" else _join(name, attribute)
-        if item := _examine(model, module, label, path, attribute):
+        item = _examine(model, module, label, path, attribute)
+        if isinstance(item, Layer) and item.expert is not None:
+            for expert in range(len(base.get_parameter(attribute))):
+                yield (
+                    f"{label}.{expert}",
+                    replace(item, name=f"{label}.{expert}", aliases={}, expert=expert),
+                )
+        elif item:
             yield label, item
 
     if reason := effective.adapter_obstacle(module):
@@ -122,14 +134,16 @@ def _examine(
     if type(stored) is not nn.Parameter and hasattr(stored, "quant_state"):
         return f"quantised weights ({type(stored).__name__})"
 
-    kind = getattr(base, "original_name", None) or type(base).__name__.removeprefix("Parametrized")
+    kind = getattr(base, "original_name", None) or _ADDED_PREFIX.sub("", type(base).__name__)
 
     def is_any(classes: tuple[str, ...]) -> bool:
         return attribute == "weight" and any(cls == kind or is_a(base, cls) for cls in classes)
 
     is_kernel = attribute == "weight" and hasattr(base, "kernel_size")
-    if is_any(_ELEMENTWISE) or attribute == "bias":
+    is_expert = "expert" in f"{kind} {name}".lower()
+    if is_any(_ELEMENTWISE) or attribute == "bias" or (is_expert and attribute.endswith("_bias")):
         return _SCALE
+    expert = None
     if is_any(_INPUT_FIRST):
         if tensor.ndim > 2 and not hasattr(base, "groups"):
             # Tracing drops the count of groups; only a bias can still show that it is 1.
@@ -139,6 +153,14 @@ def _examine(
         orientation = "input_first"
     elif tensor.ndim == 2 or is_kernel or is_any(_OUTPUT_FIRST):
         orientation = "output_first"
+    elif (
+        is_expert
+        and tensor.ndim == 3
+        and min(tensor.shape[1:]) > 1
+        and isinstance(stored, nn.Parameter)
+    ):
+        flipped = getattr(base, "is_transposed", kind in _INPUT_FIRST_EXPERTS)
+        orientation, tensor, expert = "input_first" if flipped else "output_first", tensor[0], 0
     elif tensor.squeeze().ndim == 2:
         orientation = "squeezed"
     elif tensor.squeeze().ndim < 2:
@@ -147,7 +169,9 @@ def _examine(
         return f"shaped {tuple(tensor.shape)} outside a convolution, so its sides are unknown"
     outputs, inputs = as_matrix(tensor, orientation, base).shape
     shapes = tuple(tensor.shape), (outputs, inputs)
-    return Layer(name, model, path, attribute, orientation, kind, *shapes, tensor.dtype)
+    return Layer(
+        name, model, path, attribute, orientation, kind, *shapes, tensor.dtype, expert=expert
+    )
 
 
 def _identity(layer: Layer) -> Hashable:
@@ -158,7 +182,7 @@ def _identity(layer: Layer) -> Hashable:
         return id(module), layer.attribute
     # Beyond two axes, the two orientations flatten to different matrices.
     flattening = layer.orientation if stored.ndim > 2 else None
-    return stored.device, stored.data_ptr(), stored.shape, stored.stride(), flattening
+    return stored.device, stored.data_ptr(), stored.shape, stored.stride(), flattening, layer.expert
 
 
 def _join(prefix: str, name: str) -> str:

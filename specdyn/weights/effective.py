@@ -84,7 +84,7 @@ def adapter_obstacle(module: Any) -> str | None:
         return None
     if getattr(base_layer(module), "groups", 1) > 1:
         return "a grouped convolution under a peft adapter, whose delta reads across the groups"
-    kind = type(module)
+    kind = next(cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
     plain = kind.__module__ == "peft.tuners.lora.layer" and not getattr(module, "lora_variant", {})
     if plain and kind.__name__ in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d"):
         return None
@@ -93,7 +93,7 @@ def adapter_obstacle(module: Any) -> str | None:
 
 def with_adapters(module: Any, matrix: torch.Tensor) -> torch.Tensor:
     """The (out, in) matrix of a LoRA layer's base, plus its scaled deltas. Nothing is merged."""
-    for adapter in _live_adapters(module):
+    for adapter in live_adapters(module):
         if adapter in module.lora_A:
             up, down = module.lora_B[adapter].weight, module.lora_A[adapter].weight
         else:
@@ -107,13 +107,13 @@ def with_adapters(module: Any, matrix: torch.Tensor) -> torch.Tensor:
 
 
 def with_adapter_biases(module: Any, bias: torch.Tensor) -> torch.Tensor:
-    for adapter in _live_adapters(module):
+    for adapter in live_adapters(module):
         if adapter in module.lora_B and (extra := module.lora_B[adapter].bias) is not None:
             bias = bias + module.scaling[adapter] * extra.detach()
     return bias
 
 
-def _live_adapters(module: Any) -> list[str]:
+def live_adapters(module: Any) -> list[str]:
     if "lora_A" not in module._modules or module.disable_adapters or module.merged:
         return []
     known = {*module.lora_A, *module.lora_embedding_A}

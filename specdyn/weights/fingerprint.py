@@ -1,32 +1,51 @@
 """Tell whether a model has changed, without keeping a copy of it."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from specdyn.errors import SpecdynError
-from specdyn.weights.layer import Layer
+from specdyn.spectra.source import MatrixSource, storage_obstacle
+from specdyn.weights.wrappers import is_a
+
+_BLOCK_ENTRIES = 2**20
+_SAMPLES = 1021
 
 
 class Fingerprint:
-    """A model's state at a moment when its layers had the Frobenius `norms`."""
+    """A model's state at one moment.
 
-    def __init__(self, model: nn.Module, layers: Sequence[Layer], norms: np.ndarray) -> None:
+    Writes through `.data` are not counted by autograd. They show in the Frobenius `norms` that the
+    `layers` had then or, where those are not at hand, in a sample of each parameter's entries.
+    """
+
+    def __init__(
+        self, model: nn.Module, layers: Sequence[MatrixSource] = (), norms: Sequence[float] = ()
+    ) -> None:
         self._model, self._layers, self._norms = model, layers, norms
-        self._writes = self._count_writes()
+        self._writes, self._sampled = self._count_writes(), self._samples()
 
     def has_changed(self) -> bool:
         if self._count_writes() != self._writes:
             return True
-        # Writes through `.data` are not counted, but they move the norms.
+        if not all(map(torch.equal, self._samples(), self._sampled)):
+            return True
         try:
-            norms = np.array([_norm(layer.read()) for layer in self._layers])
+            norms = np.array([frobenius_norm(layer.read()) for layer in self._layers])
         except SpecdynError:  # a layer was removed or resized
             return True
         return not np.allclose(norms, self._norms, rtol=1e-11, atol=0, equal_nan=True)
+
+    def _samples(self) -> list[torch.Tensor]:
+        tensors: list[Any] = [] if self._layers else list(self._model.parameters())
+        local = (t.detach().to_local() if is_a(t, "DTensor") else t for t in tensors)
+        flat = (t.detach().flatten() for t in local if not storage_obstacle(t))
+        return [entries[:: len(entries) // _SAMPLES + 1].clone() for entries in flat]
 
     def _count_writes(self) -> list[tuple[int, int]]:
         """Autograd's count of in-place writes to each tensor."""
@@ -42,8 +61,11 @@ def _untracked(tensor: torch.Tensor) -> bool:
     return nn.parameter.is_lazy(tensor) or tensor.is_inference()
 
 
-def _norm(matrix: torch.Tensor) -> float:
+def frobenius_norm(matrix: torch.Tensor) -> float:
     """As a snapshot stores it: at any scale, and NaN for a matrix that is not finite."""
-    peak = float(matrix.abs().max())
-    scaled = matrix.to("cpu", torch.float64, copy=True).div_(peak or 1.0)
-    return peak * float(scaled.square_().sum().sqrt())
+    peak, squares = float(torch.maximum(matrix.amax(), -matrix.amin())), 0.0
+    for block in matrix.split(_BLOCK_ENTRIES // matrix.shape[1] + 1):
+        squares += float(
+            block.to("cpu", torch.float64, copy=True).div_(peak or 1.0).square_().sum()
+        )
+    return peak * math.sqrt(squares)

@@ -20,6 +20,7 @@ class Layer:
         attribute: the tensor's name in that module.
         orientation: how the stored tensor maps to (out, in); see `as_matrix`.
         aliases: other names of the same weight, and whether each uses it transposed.
+        expert: which matrix of a stack this is; `weight_shape` is then that of one.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Layer:
     shape: tuple[int, int]
     dtype: torch.dtype
     aliases: dict[str, bool] = field(default_factory=dict)
+    expert: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -39,10 +41,14 @@ class Layer:
         stored = effective.stored_tensor(module, self.attribute)
         return (next(module.parameters()) if stored is None else stored).device
 
+    def tensor(self) -> torch.Tensor | None:
+        """The weight as its module lays it out, without adapters."""
+        return self._own(self.attribute)
+
     def read(self) -> torch.Tensor:
         module = self.module()
         base = effective.base_layer(module)
-        tensor = effective.effective_tensor(base, self.attribute)
+        tensor = self.tensor()
         if tensor is None or tensor.shape != self.weight_shape or tensor.dtype not in WEIGHT_DTYPES:
             now = "gone" if tensor is None else f"{tuple(tensor.shape)} of {tensor.dtype}"
             raise self._changed(now)
@@ -57,9 +63,9 @@ class Layer:
         if self.attribute in ("q_proj_weight", "k_proj_weight", "v_proj_weight"):
             packed = effective.effective_tensor(base, "in_proj_bias")
             return None if packed is None else packed.chunk(3)["qkv".index(self.attribute[0])]
-        if "weight" not in self.attribute:
+        if "weight" not in self.attribute and self.expert is None:
             return None
-        bias = effective.effective_tensor(base, self.attribute.replace("weight", "bias"))
+        bias = self._own(bias_name(self.attribute))
         if bias is None or bias.shape != self.shape[:1]:
             return None
         return effective.with_adapter_biases(module, bias)
@@ -70,6 +76,10 @@ class Layer:
         except AttributeError:
             raise self._changed("gone") from None
 
+    def _own(self, attribute: str) -> torch.Tensor | None:
+        tensor = effective.effective_tensor(effective.base_layer(self.module()), attribute)
+        return tensor if tensor is None or self.expert is None else tensor[self.expert]
+
     def _changed(self, now: str) -> SpecdynError:
         return SpecdynError(
             f"layer {self.name!r} was {self.weight_shape} when recording began and is now {now}; "
@@ -77,7 +87,11 @@ class Layer:
         )
 
 
-def as_matrix(tensor: torch.Tensor, orientation: str, module: nn.Module) -> torch.Tensor:
+def bias_name(attribute: str) -> str:
+    return attribute.replace("weight", "bias") if "weight" in attribute else f"{attribute}_bias"
+
+
+def as_matrix(tensor: torch.Tensor, orientation: str, module: object) -> torch.Tensor:
     """The (out, in) view of a stored tensor, or a copy where its strides allow no view."""
     if orientation == "input_first":  # (in, out / groups, ...)
         grouped = tensor.unflatten(0, (getattr(module, "groups", 1) if tensor.ndim > 2 else 1, -1))

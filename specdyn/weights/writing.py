@@ -27,7 +27,7 @@ def sources_of(layer: Layer) -> list[torch.Tensor]:
 def replaced(layer: Layer, matrix: torch.Tensor) -> Iterator[None]:
     """Within the block, the model computes with `matrix`, and `layer.read()` gives it."""
     module = effective.base_layer(layer.module())
-    current = effective.effective_tensor(module, layer.attribute)
+    current = layer.tensor()
     assert current is not None
     if module is not layer.module():  # LoRA stays live, so the base takes the change
         matrix = matrix - (layer.read() - as_matrix(current, layer.orientation, module))

@@ -103,7 +103,9 @@ def test_noise_is_called_chance_and_a_planted_change_is_found(mixed, tmp_path):
     summary = " ".join(
         write_report(specdyn.open_run(tmp_path / "run"), tmp_path / "r.html").summary
     )
-    assert "formed at step 3, in grows" in summary and "In 1 of 1 layer" in summary
+    assert "formed at step 3, in grows" in summary
+    later = specdyn.open_run(tmp_path / "run").between(3, None)
+    assert "In 1 of 1 layer" in " ".join(write_report(later, tmp_path / "r.html").summary)
 
 
 @pytest.mark.parametrize(

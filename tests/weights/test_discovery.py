@@ -101,7 +101,7 @@ def test_names_shapes_and_biases_beyond_linear():
 def test_whatever_is_not_recorded_has_its_reason(tmp_path):
     model = holding(
         fc=nn.Linear(2, 2),
-        experts=nn.Parameter(torch.randn(3, 4, 5)),
+        stack=nn.Parameter(torch.randn(3, 4, 5)),
         token=nn.Parameter(torch.randn(1, 1, 5)),
         integers=nn.Parameter(torch.ones(2, 2, dtype=torch.int8), requires_grad=False),
         sparse=nn.Parameter(torch.eye(3).to_sparse()),
@@ -117,7 +117,7 @@ def test_whatever_is_not_recorded_has_its_reason(tmp_path):
         recorder.snapshot()
     run = specdyn.open_run(tmp_path)
     reasons = {
-        "experts": "sides are unknown",
+        "stack": "sides are unknown",
         "token": "vector",
         "integers": "quantised",
         "sparse": "sparse",

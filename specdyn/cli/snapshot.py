@@ -1,0 +1,56 @@
+"""`specdyn snapshot`."""
+
+from contextlib import nullcontext
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import specdyn
+from specdyn.cli.options import Json, Layers, whole_numbers
+from specdyn.cli.output import emit, progress_bar
+from specdyn.errors import SpecdynError
+from specdyn.views.runs import info_document, show_info
+
+
+class Values(StrEnum):
+    all = "all"
+    top = "top"
+
+
+def snapshot(
+    checkpoints: Annotated[
+        list[str], Argument(help="Files, folders or hub names.", show_default=False)
+    ],
+    out: Annotated[Path, Option(help="The run to make, or to go on with.", show_default=False)],
+    layers: Layers = None,
+    top_k: Annotated[int, Option(help="Vector pairs to keep for each layer.")] = 4,
+    values: Annotated[Values, Option(help="Which singular values to keep.")] = Values.all,
+    steps: Annotated[
+        str | None, Option(help="One for each, like 0,50,100.", show_default="from the names")
+    ] = None,
+    key: Annotated[str | None, Option(help="The state dict's key, if a file has several.")] = None,
+    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    json: Json = False,
+) -> None:
+    """Record a run from saved checkpoints, with no model class."""
+    from specdyn._checks import sweep_values
+
+    numbers = None if steps is None else sweep_values("--steps", whole_numbers("--steps", steps))
+    kept: Any = values.value
+    with _client(scheduler) as executor, progress_bar("Checkpoints", 1) as advance:
+        options = {"steps": numbers, "key": key, "executor": executor, "progress": advance}
+        run = specdyn.record_checkpoints(checkpoints, out, top_k, layers, kept, **options)
+    emit(info_document(run, specdyn.layer_table(run)), show_info, json)
+
+
+def _client(address: str | None) -> Any:
+    from specdyn._checks import import_extra
+
+    if address is None:
+        return nullcontext()
+    try:
+        return import_extra("distributed", "dask").Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise SpecdynError(f"cannot reach a Dask scheduler at {address}: {error}") from error

@@ -1,0 +1,32 @@
+"""Run jobs in order on one other thread, without letting them pile up."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+_MOST_WAITING = 2  # each holds a copy of the recorded matrices
+
+
+class Background:
+    """A job's error is raised, once, by the next call. Jobs still finish if the program ends."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "specdyn-background")
+        self._pending: deque[Future[None]] = deque()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._pending.append(self._pool.submit(job))
+
+    def make_room(self) -> None:
+        self.wait(leaving=_MOST_WAITING - 1)
+
+    def check(self) -> None:
+        self.wait(leaving=len(self._pending))
+
+    def wait(self, leaving: int = 0) -> None:
+        while self._pending and (len(self._pending) > leaving or self._pending[0].done()):
+            self._pending[0].exception()  # Ctrl-C while waiting leaves the job in its place
+            self._pending.popleft().result()
+
+    def close(self) -> None:
+        self._pool.shutdown()

@@ -1,0 +1,127 @@
+"""Record a run from checkpoints that were saved during training."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specdyn._checks import layer_patterns, one_of, real_array, whole_number
+from specdyn.batches import in_order
+from specdyn.errors import SpecdynError, SpecdynWarning, StoreError, listing
+from specdyn.recording.layout import Layout
+from specdyn.recording.measuring import describe
+from specdyn.recording.run import Run, open_run
+from specdyn.recording.writer import StoreWriter, layout_differences
+from specdyn.spectra.decompose import Values, decompose_all
+from specdyn.weights.fingerprint import frobenius_norm
+from specdyn.weights.locating import Place, SavedModel, locate
+from specdyn.weights.saved import SavedLayer, saved_layers
+
+
+def record_checkpoints(
+    checkpoints: Place | Iterable[Place],
+    path: str | os.PathLike[str],
+    top_k: int = 4,
+    layers: str | Iterable[str] | None = None,
+    values: Values = "all",
+    *,
+    steps: Sequence[int] | None = None,
+    key: str | None = None,
+    executor: Any = None,
+    progress: Callable[[float], object] | None = None,
+) -> Run:
+    """Record saved weights as `Recorder` would have. No model class is needed, and no code is run.
+
+    Running again goes on after the steps that are finished.
+
+    Args:
+        checkpoints: `.pt`, `.pth`, `.ckpt`, `.bin` or safetensors files, model folders (sharded or
+            not), folders of any of these, or hub names such as "owner/model@revision".
+        steps: one for each checkpoint; by default from their names, or else 0, 1, 2, ...
+        key: which state dict to read, where a file holds several.
+        executor: a Dask `Client` or a `concurrent.futures` executor, whose workers see the files.
+        progress: called with the share of all checkpoints just finished.
+
+    Returns:
+        The run. Its `assumed` lists the layers whose orientation had to be guessed.
+    """
+    top_k = whole_number("top_k", top_k, 1)
+    one_of("values", values, ("all", "top"))
+    saved, path = locate(checkpoints, steps), Path(path).expanduser().absolute()
+    patterns, first = None if layers is None else layer_patterns(layers), saved[min(saved)]
+    found, skipped = saved_layers(first, patterns, key)
+    layout = _layout(found, top_k, values)
+    assumed = {layer.name: layer.assumed for layer in found if layer.assumed}
+    del found
+    with closing(StoreWriter(path, layout, skipped, resume=True, assumed=assumed)) as writer:
+        read = partial(_matching_layers, writer.store.layout, patterns, key)
+        waiting = _unfinished(open_run(path), saved, read)
+        rows = in_order(partial(_row, writer.store.layout, read), map(saved.get, waiting), executor)
+        advance, broken = progress or (lambda _: None), set[str]()
+        advance(1 - len(waiting) / len(saved))
+        for step, row in zip(waiting, rows, strict=True):
+            writer.append(step, row, {}, None)
+            advance(1 / len(saved))
+            infos = writer.store.layout.layers
+            broken |= {infos[i].name for i in np.flatnonzero(np.isnan(row["frobenius_norm"]))}
+    if broken:
+        message = f"NaN or infinity in {listing(sorted(broken))}; recorded as NaN"
+        warnings.warn(message, SpecdynWarning, stacklevel=2)
+    return open_run(path)
+
+
+def _layout(layers: list[SavedLayer], top_k: int, values: str) -> Layout:
+    matrix = "lora" if layers[0].adapter else "weight"
+    return Layout(tuple(map(describe, layers)), top_k, values, matrix)
+
+
+def _matching_layers(
+    layout: Layout, patterns: list[str] | None, key: str | None, saved: SavedModel
+) -> list[SavedLayer]:
+    """The checkpoint's layers in the run's order, once they are seen to be the run's."""
+    try:
+        found, _ = saved_layers(saved, patterns, key)
+    except LookupError as error:
+        raise SpecdynError(f"{saved.file}: {error}") from error
+    if faults := layout_differences(layout, _layout(found, layout.top_k, layout.values)):
+        raise SpecdynError(f"{saved.file} does not fit the run: {listing(faults, most=3)}")
+    by_name = {layer.name: layer for layer in found}
+    return [by_name[info.name] for info in layout.layers]
+
+
+def _row(
+    layout: Layout, read: Callable[[SavedModel], list[SavedLayer]], saved: Any
+) -> dict[str, np.ndarray]:
+    layers = read(saved)
+    values: Any = layout.values
+    biases = [b if (b := layer.read_bias()) is None else real_array("bias", b) for layer in layers]
+    return layout.pack(decompose_all(layers, layout.top_k, values), biases)
+
+
+def _unfinished(
+    run: Run, saved: dict[int, SavedModel], read: Callable[[SavedModel], list[SavedLayer]]
+) -> list[int]:
+    """The steps still to record, once the run is seen to have come from these checkpoints."""
+    recorded = set(run.steps)
+    waiting = [step for step in saved if step not in recorded]
+    if waiting and recorded and waiting[0] < run.steps[-1]:
+        raise StoreError(
+            f"{saved[waiting[0]].file} is step {waiting[0]}, but {run.path} is already at step "
+            f"{run.steps[-1]}; choose another path"
+        )
+    if shared := recorded & saved.keys():
+        for layer in read(saved[step := max(shared)]):
+            stored = run.read(layer.name, ("frobenius_norm",), step).frobenius_norm.item()
+            norm = frobenius_norm(layer.read())
+            if not (math.isclose(norm, stored, rel_tol=1e-7) or math.isnan(norm + stored)):
+                raise StoreError(
+                    f"step {step} of {run.path} was not recorded from {saved[step].file}; "
+                    "choose another path"
+                )
+    return waiting

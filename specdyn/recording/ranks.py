@@ -1,0 +1,127 @@
+"""The processes that record one run together, and how they agree on success or failure."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from specdyn.errors import SpecdynError
+
+Result = TypeVar("Result")
+
+_PATIENCE_SECONDS = 10  # for ranks that may never make a recorder
+_TIMEOUT = timedelta(minutes=30)  # for ranks that must; the default of torch.distributed
+
+_meetings: Counter[str] = Counter()
+
+
+class Ranks:
+    """This process alone.
+
+    Attributes:
+        rank: 0 writes. A process with no part to play has `size` 0.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+
+    def agree(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result. If the work fails on one rank, all raise."""
+        return [work()]
+
+    def collect(self, part: Result) -> list[Result]:
+        """Every rank's part, on rank 0; elsewhere nothing."""
+        return [part]
+
+    def leave(self) -> None:
+        """Stop taking part, without waiting. Ranks that wait for this one then raise."""
+
+
+class _Group(Ranks):
+    """All ranks, over connections of their own, so that training's are never disturbed."""
+
+    def __init__(self) -> None:
+        super().__init__(dist.get_rank(), dist.get_world_size())
+        self._group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+    def agree(self, work: Callable[[], Result]) -> list[Result]:
+        failure, outcomes = None, list[Any]([None] * self.size)
+        try:
+            outcome: tuple[Any, str | None] = work(), None
+        except Exception as error:
+            failure, outcome = error, (None, f"{type(error).__name__}: {error}")
+        self._talk(dist.all_gather_object, outcomes, outcome)
+        if failure:
+            raise failure
+        for rank, (_, message) in enumerate(outcomes):
+            if message:
+                raise SpecdynError(f"recording failed on rank {rank}: {message}")
+        return [result for result, _ in outcomes]
+
+    def collect(self, part: Result) -> list[Result]:
+        parts: list[Any] = [None] * self.size if self.rank == 0 else []
+        self._talk(dist.gather_object, part, parts or None)
+        return parts
+
+    def leave(self) -> None:
+        group, self._group = self._group, None
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)
+
+    def _talk(self, collective: Callable[..., None], *arguments: Any) -> None:
+        if self._group is None:
+            raise SpecdynError("another rank has stopped recording")
+        try:
+            return collective(*arguments, group=self._group)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+        # Outside the handler, whose traceback would keep the connections open.
+        self.leave()
+        raise SpecdynError(f"another rank has stopped recording or died ({cause})")
+
+
+def meet(path: str | os.PathLike[str], distributed: bool | None, sharded: bool) -> Ranks:
+    """The ranks that record to `path`: all of them, or one if the others make no recorder.
+
+    Nothing here is collective until all are known to have come, so making the recorder on one rank
+    only cannot hang.
+    """
+    if distributed is False and sharded:
+        raise SpecdynError("a sharded model needs a recorder on every rank, not distributed=False")
+    if distributed is False or not (dist.is_available() and dist.is_initialized()):
+        return Ranks()
+    if (size := dist.get_world_size()) == 1:
+        return Ranks()
+    required = distributed or sharded
+    _meetings[place := "" if required else os.fspath(path)] += 1
+    store, key = dist.distributed_c10d._get_default_store(), f"specdyn/{_meetings[place]}/{place}"
+    deadline = time.monotonic() + (_TIMEOUT.total_seconds() if required else _PATIENCE_SECONDS)
+    present = store.add(f"{key}/present", 1)
+    while present < size and time.monotonic() < deadline and not store.check([f"{key}/verdict"]):
+        time.sleep(0.01)
+        present = store.add(f"{key}/present", 0)
+    # The first verdict holds for all, also for a rank that comes just too late.
+    own = str(dist.get_rank())
+    verdict = store.compare_set(f"{key}/verdict", "", "all" if present == size else own).decode()
+    if verdict == "all":
+        return _Group()
+    if required:
+        raise SpecdynError(f"every rank must make the recorder, and only {present} of {size} did")
+    return Ranks() if verdict == own else Ranks(rank=-1, size=0)
+
+
+def share_out(costs: Sequence[float], ranks: int) -> list[int]:
+    """The rank for each job: the costliest first, each to whoever has least so far.
+
+    >>> share_out([1, 5, 2, 2], ranks=2)
+    [1, 0, 1, 1]
+    """
+    loads, owners = [0.0] * ranks, [0] * len(costs)
+    for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+        owners[job] = loads.index(min(loads))
+        loads[owners[job]] += costs[job]
+    return owners
