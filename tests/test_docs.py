@@ -15,6 +15,8 @@ PAGES = (
     "trajectories",
     "spectra",
     "report",
+    "scaling",
+    "trainers",
     "store-format",
     "james-stein",
     "nullspace",

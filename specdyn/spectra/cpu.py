@@ -50,7 +50,7 @@ def _iterated(
     """The leading triplets of those matrices that are large enough to gain from iterating."""
     spectra = {}
     for index, (source, guess) in enumerate(zip(sources, guesses, strict=True)):
-        if krylov.allowed_steps(source.shape, top_k):
+        if krylov.allowed_steps(source.shape, top_k, guess):
             with team(workers) as run:
                 if spectrum := krylov.leading_triplets(source.read(), top_k, run, workers, guess):
                     spectra[index] = spectrum

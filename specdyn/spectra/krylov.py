@@ -13,6 +13,7 @@ import torch
 from scipy.linalg import eigh
 
 from specdyn._threads import RunJobs
+from specdyn.spectra.noise import bulk_edges
 from specdyn.spectra.result import Spectrum, assemble
 from specdyn.spectra.routes import Scratch, aligned, as_array, in_float64
 
@@ -25,13 +26,16 @@ _START_NOISE = 0.1
 _LEAST_STEPS = 24  # with a smaller allowance, a direct route is about as fast and cannot fail
 
 
-def allowed_steps(shape: tuple[int, int], top_k: int) -> int:
+def allowed_steps(shape: tuple[int, int], top_k: int, guess: Spectrum | None = None) -> int:
     """How many steps are worth trying: those that cost half of what a direct route does."""
     short, long = sorted(shape)
     width = max(top_k, _LEAST_WIDTH)
     direct, step = short * (long + 2.5 * short), long * (4 * width + 24)
     steps = min(int(direct / step / 2), short // (3 * width))
-    return steps if steps >= _LEAST_STEPS else 0
+    # Spikes that stood clear of the bulk last time will again converge in a few steps.
+    _, edge = bulk_edges(shape, 1 / math.sqrt(short * long))
+    is_easy = guess is not None and guess.singular_values[-1] > 1.2 * edge * guess.frobenius_norm
+    return steps if steps >= (_LEAST_STEPS // 2 if is_easy else _LEAST_STEPS) else 0
 
 
 def leading_triplets(
@@ -44,7 +48,7 @@ def leading_triplets(
     norm = rows.frobenius_norm()
     if not 1e-60 < norm < 1e60:  # residuals hold fourth powers
         return None
-    steps = allowed_steps((array.shape[0], array.shape[1]), top_k)
+    steps = allowed_steps((array.shape[0], array.shape[1]), top_k, guess)
     single = rows.dtype == np.float32 and 1e-10 < norm < 1e10
     start = np.random.default_rng(0).standard_normal((max(top_k, _LEAST_WIDTH), rows.width))
     if guess is not None and guess.is_finite:

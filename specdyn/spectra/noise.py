@@ -4,8 +4,6 @@ import math
 from functools import cache
 
 import numpy as np
-from scipy.integrate import quad
-from scipy.optimize import brentq
 
 _TRACY_WIDOM_99 = 2.0234
 
@@ -17,6 +15,8 @@ def marchenko_pastur_median(ratio: float) -> float:
     >>> round(marchenko_pastur_median(1), 6), round(marchenko_pastur_median(0.5), 6)
     (0.652776, 0.830466)
     """
+    from scipy.integrate import quad  # slow to import, and recording needs neither
+    from scipy.optimize import brentq
 
     # Over the angle t, the density has no square roots at its edges.
     def eigenvalue(angle: float) -> float:

@@ -16,7 +16,7 @@ def iterated(monkeypatch):
         outcomes.append(result := original(*arguments))
         return result
 
-    monkeypatch.setattr(krylov, "allowed_steps", lambda shape, k: min(shape) // k)
+    monkeypatch.setattr(krylov, "allowed_steps", lambda shape, k, _: min(shape) // k)
     monkeypatch.setattr(krylov, "leading_triplets", watched)
     return outcomes
 
