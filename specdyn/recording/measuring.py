@@ -46,6 +46,7 @@ class Measurer:
         top_k: int,
         values: Values,
         matrix: Matrix,
+        *,
         ranks: Ranks,
         sharded: bool,
     ) -> None:
@@ -55,6 +56,7 @@ class Measurer:
         self._order = sorted(range(len(layers)), key=lambda position: -work[position])
         self._is_own = [owner == ranks.rank for owner in share_out(work, ranks.size)]
         self._round_entries = _ROUND_ENTRIES * ranks.size
+        self.reads_in_place = not sharded and matrix != "update"
         self._guesses: dict[int, Spectrum] = {}
         self._previous: dict[int, torch.Tensor] | None = None
         if matrix == "update":
@@ -66,7 +68,7 @@ class Measurer:
 
     def measure(self) -> Measured:
         measured: Measured = {}
-        rounds = self._rounds(hold=self._sharded or self._previous is not None)
+        rounds = self._rounds(hold=not self.reads_in_place)
         try:
             for batch in rounds:
                 measured |= self.decompose(batch)

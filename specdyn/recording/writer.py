@@ -96,8 +96,6 @@ class StoreWriter:
     ) -> None:
         """Commit one snapshot, together with its weights if `save` is given."""
         store = self.store
-        if step == self.last_step:
-            metrics = {**self.last_metrics(), **metrics}
         names, values = self._metric_row(metrics)
         row = {**row, "step": np.array(step), "metrics": values}
         with self._writing():

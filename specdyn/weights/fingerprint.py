@@ -33,7 +33,8 @@ class Fingerprint:
     def has_changed(self) -> bool:
         if self._count_writes() != self._writes:
             return True
-        if not all(map(torch.equal, self._samples(), self._sampled)):
+        pairs = zip(self._samples(), self._sampled, strict=True)
+        if not all(torch.equal(now.to(then.device), then) for now, then in pairs):
             return True
         try:
             norms = np.array([frobenius_norm(layer.read()) for layer in self._layers])

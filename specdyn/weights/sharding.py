@@ -31,6 +31,13 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward one, FSDP2 can still hold lower-precision copies."""
+    for module in model.modules():
+        if is_a(module, "FSDPModule"):
+            module.reshard()  # type: ignore[operator]
+
+
 def whole(tensor: Any) -> torch.Tensor:
     """The tensor's full value. For a sharded one, every rank must ask, in the same order."""
     return tensor.detach().full_tensor() if is_a(tensor, "DTensor") else tensor.detach()

@@ -36,6 +36,16 @@ def test_updates_are_the_changes_between_snapshots(model, tmp_path, background):
         Recorder(model, tmp_path, resume=True)
 
 
+def test_a_resumed_run_that_reaches_its_old_last_step_replaces_it(model, tmp_path):
+    for options, metrics in (({}, {"old": 1}), ({"resume": True, "start_step": 0}, {})):
+        before = state_of(model)["fc1.weight"]
+        with Recorder(model, tmp_path, matrix="update", **options) as recorder:
+            drift(model)
+            recorder.snapshot(5, metrics)
+    check(run := open_run(tmp_path), "fc1", 5, model.fc1.weight - before)
+    assert run.metrics.old.isnull().all()
+
+
 def test_the_lora_delta_from_a_model_and_from_its_saved_adapter(model, tmp_path):
     with pytest.raises(SpecdynError, match="LoRA"):
         Recorder(model, tmp_path / "run", matrix="lora")
@@ -126,7 +136,7 @@ def test_the_background_holds_few_copies_and_records_the_weights_of_the_call(
 @pytest.mark.parametrize("call", ["flush", "close", "step"])
 def test_a_background_error_reaches_the_caller(model, tmp_path, call):
     with Recorder(
-        model, tmp_path, every=10**9, background=True, on_snapshot=lambda *_: 1 / 0
+        model, tmp_path, every=10**9, background=True, on_snapshot=lambda step, _: 1 / step
     ) as recorder:
         recorder.snapshot()
         with pytest.raises(ZeroDivisionError):

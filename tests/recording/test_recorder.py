@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from specdyn import Recorder, SpecdynError, SpecdynWarning, UnknownLayerError, open_run
-from specdyn.recording import recorder as recorder_module
+from specdyn.recording import snapshots
 from tests.helpers import DEVICES, assert_is_svd, assert_same_state, drift, small_model
 
 
@@ -177,7 +177,7 @@ def test_weights_that_moved_on_are_not_passed_off_as_the_last_step(model, tmp_pa
 
 
 def test_large_models_keep_their_last_weights_only_on_request(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder_module, "_KEEP_LAST_BYTES", 100)
+    monkeypatch.setattr(snapshots, "_KEEP_LAST_BYTES", 100)
     for keep_last, kept in ((None, []), (True, [0])):
         with Recorder(model, tmp_path / str(keep_last), keep_last=keep_last) as recorder:
             recorder.snapshot()

@@ -9,7 +9,7 @@ import peft
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import specdyn
@@ -28,8 +28,9 @@ def network(lora=False):
 
 def sharded(model):
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    fully_shard(model.get_submodule("1"), mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    options = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+    fully_shard(model.get_submodule("1"), **options)
+    return fully_shard(model, **options)
 
 
 def train(model, path, **options):
@@ -45,6 +46,8 @@ def train(model, path, **options):
             optimizer.step()
             optimizer.zero_grad()
             states[step] = {k: whole(v).clone() for k, v in state_tensors(model).items()}
+            with torch.no_grad():
+                model(torch.ones(1, 12))  # an evaluation leaves FSDP2's root gathered
             recorder.step({"rank": dist.get_rank()})
     return states, {source.shape for call in spy.call_args_list for source in call.args[0]}
 
