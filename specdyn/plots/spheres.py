@@ -108,19 +108,19 @@ def plot_baseline(
 
 
 def plot_scan(scan: xr.Dataset, ax: Axes | None = None) -> Axes:
-    """The scores of `scan_spheres`, beside each null's mean ± 2 standard deviations."""
+    """The scores of `scan_spheres`, beside each null's mean ± standard deviation."""
     if not isinstance(scan, xr.Dataset) or "over" not in scan.attrs:
         raise SpecdynError("this plot takes the result of scan_spheres")
     ax, places = axes_or_new(ax), scan[scan.attrs["over"]]
     for name, colour in NULL_COLOURS.items():
         if f"{name}_mean" in scan:
-            mean, reach = scan[f"{name}_mean"], 2 * scan[f"{name}_std"]
+            mean, reach = scan[f"{name}_mean"], scan[f"{name}_std"]
             draw_band(ax, places, mean, mean - reach, (mean + reach).clip(max=1), colour, name)
     ax.plot(places, scan.score, "o-", color=ORANGE, label="observed")
     ax.set(xlabel=_SCANNED[scan.attrs["over"]], ylabel="score")
     ax.xaxis.set_major_locator(MaxNLocator(8, integer=True))
     add_legend(ax)
-    set_title(ax, scan.attrs["layer"], f"{scan.attrs['kind']} spheres")
+    set_title(ax, scan.attrs["layer"], f"{scan.attrs['kind']} spheres; nulls ± 1 s.d.")
     return ax
 
 

@@ -21,7 +21,8 @@ from specdyn.recording.writer import StoreWriter, layout_differences
 from specdyn.spectra.decompose import Values, decompose_all
 from specdyn.weights.fingerprint import frobenius_norm
 from specdyn.weights.locating import Place, SavedModel, locate
-from specdyn.weights.saved import SavedLayer, saved_layers
+from specdyn.weights.saved import SavedLayer
+from specdyn.weights.saved_discovery import saved_layers
 
 
 def record_checkpoints(

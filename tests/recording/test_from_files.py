@@ -112,6 +112,14 @@ def test_a_sharded_folder_is_read_as_its_config_says(gpt, tmp_path):
         record_checkpoints(folder, tmp_path / "other")
 
 
+def test_layers_get_the_models_names_where_transformers_saves_older_ones(tmp_path):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "image_size": 28}
+    drift(model := transformers.Dinov2Model(transformers.Dinov2Config(**sizes)))
+    model.save_pretrained(tmp_path / "model")
+    plain = record_states(model, {0: model.state_dict()}, tmp_path / "plain")
+    assert_same_store(record_checkpoints(tmp_path / "model", tmp_path / "run"), plain)
+
+
 def test_without_a_config_each_guess_is_reported(gpt, tmp_path):
     torch.save(gpt.state_dict(), tmp_path / "gpt.pt")
     run = record_checkpoints(tmp_path / "gpt.pt", tmp_path / "run")
