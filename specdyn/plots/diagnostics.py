@@ -102,10 +102,13 @@ def plot_overlap(path: Any, ax: Axes | None = None) -> Axes:
     series = Series.of(path).finite("an overlap map", 2).limited("an overlap map")
     ax, points = axes_or_new(ax), unit(series.points)
     overlaps = np.abs(points @ points.T)
-    image = ax.imshow(
-        overlaps, "magma", vmax=1, origin="lower", aspect="auto", interpolation="none"
-    )
-    ax.figure.colorbar(image, ax=ax, label="|cos|").outline.set_visible(False)
+    layout: dict[str, Any] = {"origin": "lower", "aspect": "auto", "interpolation": "none"}
+    if overlaps.min() < 0.999:
+        image, label = ax.imshow(overlaps, "magma", vmax=1, **layout), "|cos|"
+    else:  # the bar would need too many digits
+        image, label = ax.imshow(1 - overlaps, "magma_r", vmin=0, **layout), "1 − |cos|"
+    bar = ax.figure.colorbar(image, ax=ax, label=label, ticks=MaxNLocator(4), format="{x:.5g}")
+    bar.outline.set_visible(False)
     for axis in (ax.xaxis, ax.yaxis):
         _step_ticks(axis, series.steps)
     set_title(ax, series.attrs.get("layer"), "overlap between steps")

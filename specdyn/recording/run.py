@@ -84,7 +84,8 @@ class Run:
 
     def require_snapshots(self) -> None:
         if not self.steps:
-            raise SpecdynError("the run has no snapshots yet")
+            where = "in that range of steps" if self._store.rows else "yet"
+            raise SpecdynError(f"the run has no snapshots {where}")
 
     def at(self, steps: Iterable[int]) -> "Run":
         """The run as if it had only these steps. Every analysis takes it, and reads only those."""

@@ -13,6 +13,13 @@ from specdyn.views.runs import MATRICES
 
 LEVEL = 0.05
 
+_EXPLANATIONS = {
+    "isotropic": "chance does as well",
+    "momentum": "momentum does as well",
+    "drift": "drift does as well",
+    "flipped": "flipped steps do as well",
+}
+
 
 def what_happened(found: Findings) -> Iterator[str]:
     steps, layers = found.run.steps, _count(len(found.spectra), "layer")
@@ -73,8 +80,7 @@ def verdict(sphere: Record) -> str:
         return "beats all nulls"
     if sphere["p_value"] <= LEVEL:
         return "unclear once adjusted"
-    is_noise = max(sphere["isotropic_p"], sphere["flipped_p"]) > LEVEL
-    return f"{'chance' if is_noise else sphere['hardest']} does as well"
+    return _EXPLANATIONS["isotropic" if sphere["isotropic_p"] > LEVEL else sphere["hardest"]]
 
 
 def _spikes(found: Findings) -> Iterator[str]:
