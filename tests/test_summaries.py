@@ -10,8 +10,8 @@ def test_tables_agree_with_the_single_layer_functions(recorded):
     options = {"mode": 1, "side": "output", "start": 20}
     row = specdyn.sphere_table(recorded, "*1", 1, "small", walks=50, **options).sel(layer="fc1")
     path = recorded.trajectory("fc1", **options)
-    baseline = specdyn.random_walk_baseline(path, 1, "small", walks=50)
-    assert (row.score, row.p_value, row.steps) == (baseline.observed, baseline.p_value, 18)
+    baseline = specdyn.random_walk_baseline(path, 1, "small", "all", walks=50)
+    assert (row.score, row.p_value, row.steps) == (baseline.observed, baseline.p_value.max(), 18)
 
     shares = specdyn.trajectory_pca(recorded["fc2"].bias).explained_variance_ratio
     assert specdyn.bias_table(recorded)["first"].sel(layer="fc2") == shares[0]

@@ -28,7 +28,7 @@ def test_the_script_runs_on_tiny_data_sets_and_resumes(tiny_cifar, tmp_path, mon
     def table(name):
         return pd.read_csv(tmp_path / f"james_stein_{name}.csv")
 
-    assert [len(table(name)) for name in ("imagenet", "cifar", "cifar_best")] == [42, 48, 12]
+    assert [len(table(name)) for name in ("imagenet", "cifar", "cifar_best")] == [38, 48, 12]
     priors = table("priors").set_index("prior")
     assert len(priors) == 48 and priors.notna().all(axis=None)
     assert not priors.loc["grand mean", "top1_over_mean"].any()

@@ -160,9 +160,9 @@ def test_bad_input_leaves_the_model_as_it_was(model, spoil, edit, layers, cause)
 
 
 def test_capping_and_matrices_that_are_left_out(model):
-    model.experts = nn.Parameter(torch.randn(2, 3, 4))
+    model.stack = nn.Parameter(torch.randn(2, 3, 4))
     expected = james_stein(model.fc2.weight, 2)
-    with pytest.warns(specdyn.SpecdynWarning, match="not edited: experts"):  # noqa: SIM117
+    with pytest.warns(specdyn.SpecdynWarning, match="not edited: stack"):  # noqa: SIM117
         with edited(model, JamesStein(5), cap=True):
             torch.testing.assert_close(model.fc2.weight, expected)
 

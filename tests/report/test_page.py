@@ -97,7 +97,7 @@ def test_noise_is_called_chance_and_a_planted_change_is_found(mixed, tmp_path):
     noise = model.grows.weight.detach().clone()
     with specdyn.Recorder(model, tmp_path / "run") as recorder:
         for step in range(30):
-            vector = np.cos(step / 5) * a + np.sin(step / 5) * b + 0.5 * c
+            vector = np.cos(step / 5) * a + np.sin(step / 5) * b + 0.5 * c + torch.randn(60) / 200
             model.grows.weight.data = noise + 20 * (step >= 3) * torch.outer(u, vector)
             recorder.snapshot(step)
     summary = " ".join(
