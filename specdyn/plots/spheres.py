@@ -94,6 +94,8 @@ def plot_baseline(
         bins = np.arange(values.min() - width / 2, values.max() + width, width)
         counts, label = np.histogram(values, bins)[0], name if len(names) > 1 else f"{name} walks"
         ax.stairs(counts, bins, fill=True, color=NULL_COLOURS[name], alpha=0.8, label=label)
+        if name == "isotropic":  # a null of strength 0 is the same, and would hide it
+            ax.stairs(counts, bins, color="0.45", lw=0.8, zorder=1.5)
         peak = max(peak, counts.max())
     p_value = f"p = {judge.p_value.item():.2g} against {judge.attrs['null']}"
     ax.plot([observed] * 2, [0, peak], color=ORANGE, lw=2, label="observed")
