@@ -58,6 +58,10 @@ def listing(items: Sequence[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
+
+
 def printable(text: object) -> str:
     r"""A user's text with its control characters spelt out.
 

@@ -24,7 +24,7 @@ class SpectralCallback(ScheduledRecording, _transformers.TrainerCallback):  # ty
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if earlier := _recording.get(path := Path(self.path).expanduser().absolute()):
-            earlier._abandon()
+            earlier._end(interrupted=True)
         _recording[path] = self
         self._begin(model, state.global_step, args.world_size)
         self._send(control)

@@ -41,7 +41,7 @@ class SpectralCallback(ScheduledRecording, *_BASES):  # type: ignore[misc]
 
     def on_exception(self, *_: Any) -> None:
         with suppress(SpecdynError):  # the error that stopped training is the one to show
-            self._abandon()
+            self._end(interrupted=True)
 
     def _send(self, trainer: Any) -> None:
         for step, values in self._to_log():

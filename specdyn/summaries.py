@@ -81,8 +81,10 @@ def sphere_table(
         followed; and the `reason` for a row of NaN.
     """
 
+    stretch = run.between(start, stop)
+
     def row(name: str) -> Row:
-        path = run.trajectory(name, mode, side, track, start=start, stop=stop)
+        path = stretch.trajectory(name, mode, side, track)
         baseline = random_walk_baseline(path, dim, kind, null, walks, seed, progress=progress)
         return sphere_row(path, baseline)
 
@@ -184,10 +186,12 @@ def bias_table(
         bias are listed.
     """
 
+    stretch = run.between(start, stop)
+
     def row(name: str) -> Row:
         if not run.describe(name).has_bias:
             raise UndefinedFitError(f"layer {name!r} has no bias")
-        bias = run.between(start, stop).read(name, ("bias",)).bias
+        bias = stretch.read(name, ("bias",)).bias
         pca = trajectory_pca(bias)
         first, second = np.append(pca.explained_variance_ratio, np.nan)[:2]
         baseline = sign_flip_baseline(bias, flips, seed, progress=progress)

@@ -31,8 +31,7 @@ def spectrum(
 ) -> None:
     """Show layers' singular values at a step."""
     run = specdyn.open_run(path)
-    run.require_snapshots()
-    step, variables = run.steps[-1] if step is None else step, ("singular_values", "frobenius_norm")
+    step, variables = run.step_or_last(step), ("singular_values", "frobenius_norm")
     names = run.select(layers)
     if plot:
         layer = run.read(only_layer(names), variables)
@@ -62,8 +61,7 @@ def metrics(
 ) -> None:
     """Show ranks, spikes and power-law fits. --csv has every metric at every step."""
     run = specdyn.open_run(path)
-    run.require_snapshots()
-    (step,) = run.at([run.steps[-1] if step is None else step]).steps
+    step = run.step_or_last(step)
     run, names = run.between(None, step), run.select(layers)
     with progress_bar("Metrics", len(names) * len(run.steps)) as advance:
         table = specdyn.spectral_metrics(run, names, traps=traps, seed=seed, progress=advance)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
 from scipy.linalg import subspace_angles
 from torch import nn
@@ -18,7 +17,7 @@ from specdyn.errors import SpecdynError, listing
 from specdyn.recording.run import Run, open_run
 from specdyn.spectra.decompose import decompose_all
 from specdyn.spectra.result import SIDES, Spectrum
-from specdyn.spectra.source import HeldMatrix, MatrixSource, difference, obstacle
+from specdyn.spectra.source import ComputedMatrix, HeldMatrix, MatrixSource, difference, obstacle
 from specdyn.weights.checkpoints import read_state
 
 
@@ -62,7 +61,7 @@ def compare(
 
     before, after = one.spectra(names, top_k), other.spectra(names, top_k)
     old, new = one.matrices(names), other.matrices(names)
-    pairs = {n: _Difference(old[n], new[n]) for n in names if n in old and n in new}
+    pairs = {n: _difference(old[n], new[n]) for n in names if n in old and n in new}
     changes = dict(zip(pairs, decompose_all(list(pairs.values()), 1, "all"), strict=True))
     rows = [_row(a, b, changes.get(n), top_k) for n, a, b in zip(names, before, after, strict=True)]
     return xr.Dataset(
@@ -95,8 +94,7 @@ class _Side:
             source = Path(source).expanduser()
             source = open_run(source) if source.is_dir() else source
         if isinstance(source, Run):
-            source.require_snapshots()
-            (step,) = source.at([source.steps[-1] if step is None else step]).steps
+            step = source.step_or_last(step)
             return cls({name: source.describe(name).shape for name in source}, {}, source, step)
         if step is not None:
             raise SpecdynError("only a run has steps to choose from")
@@ -121,25 +119,12 @@ class _Side:
 
     def matrices(self, names: list[str]) -> dict[str, MatrixSource]:
         if self.run and self.step in self.run.checkpoint_steps:
-            return {n: HeldMatrix(m) for n, m in kept_matrices(self.run, self.step, names).items()}
+            return kept_matrices(self.run, self.step, names)
         return self.held
 
 
-@dataclass(frozen=True)
-class _Difference:
-    old: MatrixSource
-    new: MatrixSource
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.old.shape
-
-    @property
-    def device(self) -> torch.device:
-        return self.new.device
-
-    def read(self) -> torch.Tensor:
-        return difference(self.new.read(), self.old.read())
+def _difference(old: MatrixSource, new: MatrixSource) -> MatrixSource:
+    return ComputedMatrix(old.shape, new.device, lambda: difference(new.read(), old.read()))
 
 
 @dataclass

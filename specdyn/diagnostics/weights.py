@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,8 @@ from specdyn.errors import SpecdynError, UndefinedFitError
 from specdyn.recording.run import Run
 from specdyn.spectra.decompose import decompose_all
 from specdyn.spectra.metrics import Observed
-from specdyn.spectra.noise import spike_threshold
 from specdyn.spectra.result import Spectrum
-from specdyn.spectra.source import HeldMatrix, MatrixSource, widened
+from specdyn.spectra.source import ComputedMatrix, HeldMatrix, MatrixSource, dtype_name, widened
 from specdyn.weights import effective
 from specdyn.weights.checkpoints import read_state
 from specdyn.weights.discovery import find_layers, is_no_matrix, named_layers
@@ -41,19 +40,21 @@ def observe(layers: Sequence[Layer], pool_slices: bool) -> list[Observed]:
             pool = [next(spectra) for _ in cut]
             values = np.sort(np.concatenate([part.singular_values for part in pool]))[::-1]
             norm, half = math.hypot(*(part.frobenius_norm for part in pool)), math.sqrt(0.5)
-            found.append(Observed(half * values, half * norm, cut[0].shape, _name(layer.dtype)))
+            found.append(
+                Observed(half * values, half * norm, cut[0].shape, dtype_name(layer.dtype))
+            )
         else:
-            found.append(Observed.of(next(spectra), _name(layer.dtype)))
+            found.append(Observed.of(next(spectra), dtype_name(layer.dtype)))
     return found
 
 
-def kept_matrices(run: Run, step: int, names: Iterable[str]) -> dict[str, torch.Tensor]:
+def kept_matrices(run: Run, step: int, names: Iterable[str]) -> dict[str, MatrixSource]:
     """The (out, in) matrices in a step's checkpoint that are the recorded layers themselves.
 
     A file does not say how a tensor is laid out, or whether the model computes its weight from it.
     The recorded leading triplet and norm tell both.
     """
-    state, found = read_state(run.checkpoint_path(step)), {}
+    state, found = read_state(run.checkpoint_path(step)), dict[str, MatrixSource]()
     for name in names:
         tensor = state.get(f"{name}.weight", state.get(name))
         if tensor is None or tensor.ndim < 2:
@@ -61,7 +62,7 @@ def kept_matrices(run: Run, step: int, names: Iterable[str]) -> dict[str, torch.
         recorded = run.spectrum(name, step)
         for orientation in ("output_first", "input_first", "squeezed"):
             if _gives(matrix := as_matrix(tensor, orientation, None), recorded):
-                found[name] = matrix
+                found[name] = HeldMatrix(matrix)
                 break
     return found
 
@@ -70,78 +71,53 @@ def trap_counts(
     source: Run | nn.Module, names: list[str], seed: int
 ) -> tuple[np.ndarray, dict[tuple[int, int], str]]:
     """The spikes of each shuffled matrix by (layer, step), and the reason for each NaN."""
-    steps = source.steps if isinstance(source, Run) else [0]
+    steps, kept = (source.steps, source.checkpoint_steps) if isinstance(source, Run) else ([0], [])
     counts, reasons = np.full((len(names), len(steps)), np.nan), {}
     for column, step in enumerate(steps):
         matrices: dict[str, MatrixSource] = {}
         if not isinstance(source, Run):
             matrices.update(zip(names, named_layers(source, names), strict=True))
-        elif step in source.checkpoint_steps:
-            matrices.update(
-                {n: HeldMatrix(m) for n, m in kept_matrices(source, step, names).items()}
-            )
-        shuffled = [_Shuffled(matrix, seed) for matrix in matrices.values()]
+        elif step in kept:
+            matrices = kept_matrices(source, step, names)
+        shuffled = [_shuffled(matrix, seed) for matrix in matrices.values()]
         spectra = dict(zip(matrices, decompose_all(shuffled, 1, "all"), strict=True))
         for row, name in enumerate(names):
             try:
                 if name not in spectra:
                     raise UndefinedFitError("traps need the weights, which were not kept")
-                matrix = Observed.of(spectra[name])
-                threshold = spike_threshold(matrix.shape, matrix.noise)
-                counts[row, column] = np.count_nonzero(matrix.values > threshold)
+                counts[row, column] = len(Observed.of(spectra[name]).spikes)
             except UndefinedFitError as error:
                 reasons[row, column] = str(error)
     return counts, reasons
 
 
-@dataclass(frozen=True)
-class _Slice:
-    """One position of a kernel, as an out×in matrix."""
-
-    layer: Layer
-    position: int
-    positions: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.layer.shape[0], self.layer.shape[1] // self.positions
-
-    @property
-    def device(self) -> torch.device:
-        return self.layer.device
-
-    def read(self) -> torch.Tensor:
-        return self.layer.read()[:, self.position :: self.positions]
-
-
-@dataclass(frozen=True)
-class _Shuffled:
+def _shuffled(source: MatrixSource, seed: int) -> MatrixSource:
     """The entries in random order, less their mean, which would make a spike of its own."""
 
-    source: MatrixSource
-    seed: int
-    device = torch.device("cpu")
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.source.shape
-
-    def read(self) -> torch.Tensor:
-        matrix = self.source.read().cpu()
+    def compute() -> torch.Tensor:
+        matrix = source.read().cpu()
         entries = matrix.to(torch.promote_types(matrix.dtype, torch.float32)).numpy().flatten()
-        np.random.default_rng(self.seed).shuffle(entries)
+        np.random.default_rng(seed).shuffle(entries)
         with np.errstate(invalid="ignore"):
             entries -= entries.mean(dtype=np.float64)
-        return torch.from_numpy(entries.reshape(self.shape))
+        return torch.from_numpy(entries.reshape(source.shape))
+
+    return ComputedMatrix(source.shape, torch.device("cpu"), compute)
 
 
 def _slices(layer: Layer) -> list[MatrixSource] | None:
+    """Each position of a kernel, as an out×in matrix."""
     if len(layer.weight_shape) < 3 or not (
         "Conv" in layer.kind or hasattr(effective.base_layer(layer.module()), "kernel_size")
     ):
         return None
     positions = math.prod(layer.weight_shape[2:])
-    return [_Slice(layer, position, positions) for position in range(positions)]
+    shape = layer.shape[0], layer.shape[1] // positions
+
+    def cut(position: int) -> torch.Tensor:
+        return layer.read()[:, position::positions]
+
+    return [ComputedMatrix(shape, layer.device, partial(cut, n)) for n in range(positions)]
 
 
 def _gives(matrix: torch.Tensor, recorded: Spectrum) -> bool:
@@ -152,7 +128,3 @@ def _gives(matrix: torch.Tensor, recorded: Spectrum) -> bool:
     error = np.linalg.norm(recorded.input_vectors @ wide.T - outputs, axis=1).max()
     same_norm = math.isclose(np.linalg.norm(wide), recorded.frobenius_norm, rel_tol=1e-9)
     return same_norm and error <= 1e-5 * values[0]
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from specdyn._checks import whole_number
-from specdyn.errors import SpecdynError
+from specdyn.errors import SpecdynError, first_line
 from specdyn.evaluation import cifar
 from specdyn.evaluation.images import image_size, read_image
 from specdyn.evaluation.labels import are_imagenet_r, inferred_indices, listed_indices, text_lines
@@ -146,6 +146,6 @@ def _probe(classifier: Classifier, size: tuple[int, int]) -> tuple[torch.Tensor,
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
             raise SpecdynError(
                 f"the model cannot take a {blank.width}×{blank.height} RGB image through its "
-                f"`preprocess`: {str(error).partition(chr(10))[0]}"
+                f"`preprocess`: {first_line(error)}"
             ) from error
     return example, logits_of(output).shape[1], inputs.device

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from specdyn.errors import SpecdynError
+from specdyn.errors import SpecdynError, first_line
 from specdyn.recording.run import Run, open_run
 from specdyn.weights.checkpoints import load_weights
 from specdyn.weights.wrappers import is_a
@@ -192,5 +192,5 @@ def _device(device: str | torch.device) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise SpecdynError(f"cannot use the device {str(device)!r}: {cause}") from error

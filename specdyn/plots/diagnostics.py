@@ -31,7 +31,7 @@ def plot_density(
     """A histogram of the singular values, the Marchenko–Pastur law of their median, and spikes."""
     matrix, title = _at_step(layer, step, "density")
     law, values = (matrix.shape, matrix.noise), matrix.values
-    spikes, (low, high) = values[values > noise.spike_threshold(*law)], noise.bulk_edges(*law)
+    spikes, (low, high) = matrix.spikes, noise.bulk_edges(*law)
     ax = axes_or_new(ax)
     # Bins follow the bulk, which one far spike would otherwise squeeze into a single bar.
     width = max((high - low) / np.clip(np.sqrt(len(values)), 5, 30), values[0] / 300)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from specdyn.recording.ranks import Ranks, share_out
 from specdyn.spectra.cpu import costs
 from specdyn.spectra.decompose import Values, decompose_all
 from specdyn.spectra.result import Spectrum
-from specdyn.spectra.source import HeldMatrix, MatrixSource, difference
+from specdyn.spectra.source import ComputedMatrix, HeldMatrix, MatrixSource, difference, dtype_name
 from specdyn.weights import effective, sharding
 from specdyn.weights.layer import Layer
 
@@ -50,7 +49,7 @@ class Measurer:
         ranks: Ranks,
         sharded: bool,
     ) -> None:
-        self.sources: list[MatrixSource] = [_Delta(x) if matrix == "lora" else x for x in layers]
+        self._is_lora = matrix == "lora"
         self._layers, self._top_k, self._values, self._sharded = layers, top_k, values, sharded
         work = np.add(*costs([layer.shape for layer in layers])).tolist()
         self._order = sorted(range(len(layers)), key=lambda position: -work[position])
@@ -61,6 +60,13 @@ class Measurer:
         self._previous: dict[int, torch.Tensor] | None = None
         if matrix == "update":
             self._previous = {item.position: item.source.read() for item in self.copies()}
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def source(self, position: int) -> MatrixSource:
+        layer = self._layers[position]
+        return _delta(layer) if self._is_lora else layer
 
     def copies(self) -> list[Reading]:
         """This rank's matrices as of now, safe from further training."""
@@ -108,7 +114,7 @@ class Measurer:
         yield batch
 
     def _read(self, position: int, hold: bool) -> Reading:
-        source, bias = self.sources[position], self._layers[position].read_bias()
+        source, bias = self.source(position), self._layers[position].read_bias()
         if hold:
             matrix = source.read().clone()
             if self._previous is not None:
@@ -131,24 +137,15 @@ def with_adapters_only(layers: list[Layer], skipped: dict[str, str]) -> list[Lay
 
 def describe(layer: "Layer | SavedLayer", matrix: Matrix = "weight") -> LayerInfo:
     dtype = layer.dtype if matrix == "weight" else torch.promote_types(layer.dtype, torch.float32)
-    facts = layer.shape, layer.weight_shape, str(dtype).removeprefix("torch.")
+    facts = layer.shape, layer.weight_shape, dtype_name(dtype)
     return LayerInfo(layer.name, layer.kind, *facts, layer.read_bias() is not None, layer.aliases)
 
 
-@dataclass(frozen=True)
-class _Delta:
+def _delta(layer: Layer) -> MatrixSource:
     """What a layer's LoRA adapters add to it."""
 
-    layer: Layer
+    def compute() -> torch.Tensor:
+        zeros = torch.zeros(layer.shape, dtype=layer.dtype, device=layer.device)
+        return effective.with_adapters(layer.module(), zeros)
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.layer.shape
-
-    @property
-    def device(self) -> torch.device:
-        return self.layer.device
-
-    def read(self) -> torch.Tensor:
-        zeros = torch.zeros(self.shape, dtype=self.layer.dtype, device=self.device)
-        return effective.with_adapters(self.layer.module(), zeros)
+    return ComputedMatrix(layer.shape, layer.device, compute)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from specdyn.errors import SpecdynError
+from specdyn.errors import SpecdynError, first_line
 
 Result = TypeVar("Result")
 
@@ -78,7 +78,7 @@ class _Group(Ranks):
         try:
             return collective(*arguments, group=self._group)
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
         # Outside the handler, whose traceback would keep the connections open.
         self.leave()
         raise SpecdynError(f"another rank has stopped recording or died ({cause})")

@@ -164,7 +164,9 @@ class Recorder:
                 self.snapshot(self._count, self._unrecorded_metrics)
             self.flush()
             if self._keep_last is not False:
-                self._snapshots.keep_last(any_size=bool(self._keep_last), alone=interrupted)
+                self._snapshots.keep_last(
+                    self.last_snapshot, bool(self._keep_last), alone=interrupted
+                )
             if not interrupted:  # so that every rank may read the run once this returns
                 self._ranks.agree(self._snapshots.close_run)
         finally:

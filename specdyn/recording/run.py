@@ -87,6 +87,11 @@ class Run:
             where = "in that range of steps" if self._store.rows else "yet"
             raise SpecdynError(f"the run has no snapshots {where}")
 
+    def step_or_last(self, step: int | None) -> int:
+        """The step, once it is seen to be recorded; for None, the last."""
+        self.require_snapshots()
+        return self.steps[-1 if step is None else index_of_step(self.steps, step)]
+
     def at(self, steps: Iterable[int]) -> "Run":
         """The run as if it had only these steps. Every analysis takes it, and reads only those."""
         chosen = sorted({index_of_step(self.steps, step) for step in steps})
@@ -97,6 +102,8 @@ class Run:
 
     def between(self, start: int | None, stop: int | None) -> "Run":
         """The run from step `start` to `stop`, both included; None leaves that end open."""
+        if start is None and stop is None:
+            return self
         low, high = (-np.inf if start is None else start), (np.inf if stop is None else stop)
         return self.at(self._steps[(low <= self._steps) & (self._steps <= high)])
 
@@ -152,9 +159,9 @@ class Run:
 
     def spectrum(self, name: str, step: int | None = None) -> Spectrum:
         """A layer at one step, by default the last, as `specdyn.spectrum` gives it."""
-        self.require_snapshots()
+        step = self.step_or_last(step)
         fields = ("singular_values", "input_vectors", "output_vectors", "frobenius_norm")
-        layer = self.read(name, fields, self.steps[-1] if step is None else step)
+        layer = self.read(name, fields, step)
         values, inputs, outputs, norm = (layer[field].values[0] for field in fields)
         # One float64 layer widens the vectors of the whole store, but not their precision.
         dtype = np.float64 if layer.attrs["dtype"] == "float64" else np.float32

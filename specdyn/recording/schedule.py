@@ -57,7 +57,7 @@ class ScheduledRecording:
         self._unlogged: deque[tuple[int, dict[str, float]]] = deque()
 
     def _begin(self, model: nn.Module, step: int, processes: int) -> None:
-        self._abandon()
+        self._end(interrupted=True)
         options: dict[str, Any] = {
             "distributed": processes > 1,
             **self._options,
@@ -86,15 +86,10 @@ class ScheduledRecording:
         if self._recorder and step == self._taken == self._recorder.last_snapshot:
             self._recorder.add_metrics(_scalars(metrics()))
 
-    def _end(self) -> None:
+    def _end(self, interrupted: bool = False) -> None:
         recorder, self._recorder = self._recorder, None
         if recorder:
-            recorder.close()
-
-    def _abandon(self) -> None:
-        recorder, self._recorder = self._recorder, None
-        if recorder:
-            recorder.close(interrupted=True)
+            recorder.close(interrupted)
 
     def _to_log(self) -> Iterator[tuple[int, dict[str, float]]]:
         while self._unlogged:

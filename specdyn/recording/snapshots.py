@@ -58,7 +58,6 @@ class Snapshots:
         self._on_snapshot = on_snapshot
         self._writer: StoreWriter | None = None
         self._last_seen: Fingerprint | None = None
-        self._last_step: int | None = None
         self._queued: Tip | None = None
         self._reported: set[str] = set()
 
@@ -93,10 +92,10 @@ class Snapshots:
 
     def take(self, request: Request) -> None:
         self._reshard()
-        measured, sources = self._record(request), self._measurer.sources
-        self._last_step = request.step
-        if len(measured) == len(sources) and self._measurer.reads_in_place:
-            norms = [measured[position][0].frobenius_norm for position in sorted(measured)]
+        measured = self._record(request)
+        if len(measured) == len(self._measurer) and self._measurer.reads_in_place:
+            sources = [self._measurer.source(position) for position in measured]
+            norms = [spectrum.frobenius_norm for spectrum, _ in measured.values()]
             self._last_seen = Fingerprint(self._model, sources, norms)
         else:
             self._last_seen = Fingerprint(self._model)
@@ -120,7 +119,7 @@ class Snapshots:
         if self._background:
             self._background.wait()
 
-    def keep_last(self, any_size: bool, alone: bool) -> None:
+    def keep_last(self, last_step: int | None, any_size: bool, alone: bool) -> None:
         """Keep the weights as they are now; with `alone`, only if no other rank is needed."""
         if self._last_seen is None or (alone and self._sharded):
             return
@@ -138,7 +137,7 @@ class Snapshots:
         changes, tips = zip(*agree(lambda: (seen.has_changed(), self.tip())), strict=True)
 
         # After a failed background write, the run's last step is not the one last seen.
-        has_moved = any(changes) or tips[0].step != self._last_step
+        has_moved = any(changes) or tips[0].step != last_step
 
         def keep() -> None:
             save = self._saver()
@@ -176,7 +175,7 @@ class Snapshots:
                     raise SpecdynError(f"this model's weights cannot be kept: {reason}")
                 found.update({layer.name: layer for layer in layers})
                 infos = tuple(describe(layer, matrix) for layer in layers)
-                rows = [layer.read()[0] for layer in layers if self._ranks.size > 1]
+                rows = (layer.read()[0] for layer in layers if self._ranks.size > 1)
                 sums = [row.float().abs().sum().item() for row in rows]
                 return replace(options, layers=infos), sums
 

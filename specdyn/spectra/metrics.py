@@ -84,6 +84,10 @@ class Observed:
         return noise.noise_scale(self.values, self.shape)
 
     @cached_property
+    def spikes(self) -> np.ndarray:
+        return self.values[self.values > noise.spike_threshold(self.shape, self.noise)]
+
+    @cached_property
     def least_span(self) -> float:
         """Values closer than this are as good as equal."""
         return max(2 * self.resolution, _FLAT * self.largest)
@@ -137,7 +141,7 @@ def _bulk(matrix: Observed) -> tuple[float, ...]:
     return (
         matrix.noise,
         edge,
-        (matrix.values > noise.spike_threshold(*law)).sum(),
+        len(matrix.spikes),
         (matrix.values > noise.hard_threshold(*law)).sum(),
         (edge / matrix.largest) ** 2,
         noise.expected_overlap(matrix.largest, inputs, outputs, matrix.noise),

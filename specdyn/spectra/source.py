@@ -1,11 +1,16 @@
 """What the decomposition paths take: matrices that are read only when their turn comes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 WEIGHT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def storage_obstacle(tensor: torch.Tensor) -> str | None:
@@ -56,6 +61,18 @@ def difference(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     """In at least float32, as half precision would round a small change."""
     dtype = torch.float64 if torch.float64 in (old.dtype, new.dtype) else torch.float32
     return new.to(dtype) - old.to(new.device, dtype)
+
+
+@dataclass(frozen=True)
+class ComputedMatrix:
+    """A source for a matrix that is derived from others when its turn comes."""
+
+    shape: tuple[int, int]
+    device: torch.device
+    compute: Callable[[], torch.Tensor]
+
+    def read(self) -> torch.Tensor:
+        return self.compute()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from specdyn.errors import SpecdynError, StoreError, listing
+from specdyn.errors import SpecdynError, StoreError, first_line, listing
 from specdyn.spectra.source import storage_obstacle
 from specdyn.weights.wrappers import plain_key, unwrapped
 
@@ -121,7 +121,7 @@ def reading(file: Path) -> Iterator[None]:
             f"{file} is not plain tensors, and loading more could run code; save the state dict"
         ) from error
     except Exception as error:  # damaged bytes can raise almost anything
-        cause = str(error).partition("\n")[0] or "it ends early"
+        cause = first_line(error) or "it ends early"
         raise SpecdynError(f"cannot read the checkpoint {file}: {cause}") from error
 
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from specdyn._checks import import_extra, whole_number
-from specdyn.errors import SpecdynError, SpecdynWarning, listing
+from specdyn.errors import SpecdynError, SpecdynWarning, first_line, listing
 from specdyn.weights.checkpoints import reading
 
 Place = str | os.PathLike[str]
@@ -125,7 +125,7 @@ def _from_hub(place: Place, path: Path) -> SavedModel:
             if file := _model_file(Path(folder)):
                 return SavedModel(match[2] or "", file)
     except Exception as error:  # the hub's errors share no base
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise SpecdynError(f"{place} is no path, nor a model on the hub: {cause}") from error
     raise SpecdynError(f"the hub's {place} has no PyTorch weights")
 
