@@ -41,7 +41,7 @@ def what_happened(found: Findings) -> Iterator[str]:
         straight = [row["layer"] for row in tested if row["p_adjusted"] <= LEVEL]
         yield (
             f"{len(straight)} of {_count(len(tested), 'bias', 'es')} kept nearer a line than "
-            f"the same steps do with random signs{_adjustment(tested)}. Any steady drift does that."
+            f"the same steps do with random signs{_adjustment(tested)}. A plain drift can do that."
         )
 
 
