@@ -53,6 +53,8 @@ if TYPE_CHECKING:
     from specdyn.nullspace.projection import export_projected as export_projected
     from specdyn.nullspace.projection import projected as projected
     from specdyn.nullspace.selection import select_projection as select_projection
+    from specdyn.nullspace.shrinkage import Shrunk as Shrunk
+    from specdyn.nullspace.shrinkage import sweep_shrinkage as sweep_shrinkage
     from specdyn.nullspace.study import run_study as run_study
     from specdyn.nullspace.sweep import sweep_ranks as sweep_ranks
     from specdyn.recording.from_files import record_checkpoints as record_checkpoints
@@ -82,6 +84,7 @@ _HOMES = {
     "Recorder": "recording.recorder",
     "RemoveTop": "editing.edits",
     "Run": "recording.run",
+    "Shrunk": "nullspace.shrinkage",
     "Spectrum": "spectra.result",
     "Truncate": "editing.edits",
     "best_of": "evaluation.comparison",
@@ -127,6 +130,7 @@ _HOMES = {
     "sweep_grid": "batches",
     "sweep_james_stein": "editing.sweep",
     "sweep_ranks": "nullspace.sweep",
+    "sweep_shrinkage": "nullspace.shrinkage",
     "trajectory_pca": "trajectories.labelled",
     "write_report": "report.page",
 }

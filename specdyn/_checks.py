@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from importlib import import_module
 from itertools import islice
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,12 @@ def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> in
     if number > most:
         raise SpecdynError(f"{name} must be at most {most:,}, not {number:,}")
     return number
+
+
+def fraction(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise SpecdynError(f"{name} must lie from 0 to 1, not {value!r}")
+    return float(value)
 
 
 def sweep_values(name: str, values: Any) -> list[Any]:

@@ -3,12 +3,12 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import nn
 
+from specdyn._checks import fraction
 from specdyn.errors import SpecdynError
 from specdyn.nullspace.basis import Basis, checked_bases
 from specdyn.nullspace.features import checked_rows, like, mean_of
@@ -123,12 +123,6 @@ class Projected(nn.Module):
             return getattr(self.module, name)
 
 
-def checked_keep(keep: Any) -> float:
-    if not isinstance(keep, Real) or not 0 <= float(keep) <= 1:
-        raise SpecdynError(f"keep must lie from 0 to 1, not {keep!r}")
-    return float(keep)
-
-
 def _checked(model: nn.Module, basis: Basis, rank: int, keep: float) -> tuple[Site, int, float]:
     checked_bases([basis])
-    return Site(model, basis.layer), basis.checked_rank(rank), checked_keep(keep)
+    return Site(model, basis.layer), basis.checked_rank(rank), fraction("keep", keep)

@@ -13,7 +13,7 @@ import xarray as xr
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from specdyn._checks import sweep_values, whole_number
+from specdyn._checks import fraction, sweep_values, whole_number
 from specdyn.errors import SpecdynError
 from specdyn.evaluation.comparison import check_level, compared
 from specdyn.evaluation.domains import checked_domains
@@ -21,7 +21,7 @@ from specdyn.evaluation.outcomes import Progress, Variant, measure
 from specdyn.evaluation.replay import Watched
 from specdyn.nullspace.basis import Basis, checked_bases
 from specdyn.nullspace.low_rank import Truncations
-from specdyn.nullspace.projection import Projection, checked_keep
+from specdyn.nullspace.projection import Projection
 from specdyn.nullspace.sites import Site
 from specdyn.weights.writing import sources_of
 
@@ -83,7 +83,7 @@ def sweep_ranks(
         "method": list(dict.fromkeys(basis.method for basis in bases)),
         "layer": list(widths),
         "rank": sorted({whole_number("rank", r, 1, widest) for r in sweep_values("ranks", ranks)}),
-        "keep": sorted(set(map(checked_keep, sweep_values("keep", keep)))),
+        "keep": sorted({fraction("keep", share) for share in sweep_values("keep", keep)}),
     }
 
     switches = {layer: _Switch(Site(model, layer)) for layer in widths}
@@ -94,28 +94,35 @@ def sweep_ranks(
         makers[method, layer](rank, share) if rank < widths[layer] and share < 1 else None
         for method, layer, rank, share in (cells[row] for row in rows)
     ]
-    unchanged = [variant is None for variant in variants]
     with ExitStack() as stack:
         for switch in switches.values():
             stack.enter_context(switch.site.intercepted(switch))
-        tables = [
-            _totals(
-                compared(
-                    measure(model, loader, variants, None, progress), "cell", rows, unchanged, level
-                )
-            )
-            for loader in domains.values()
-        ]
+        table = scores_by_domain(model, domains, variants, "cell", rows, level, progress)
 
-    table = xr.concat(tables, "domain").reindex(cell=range(len(cells)))
+    table = table.reindex(cell=range(len(cells)))
     shape = [len(labels) for labels in coords.values()]
-    result = table.drop_dims("cell").assign_coords(coords | {"domain": list(domains)})
+    result = table.drop_dims("cell").assign_coords(coords)
     for name in _RENAMED.values():
         result[name] = ((*coords, "domain"), table[name].values.T.reshape(*shape, -1))
     changed = [row for row, variant in zip(rows, variants, strict=True) if variant]
     result["projects"] = (tuple(coords), np.isin(range(len(cells)), changed).reshape(shape))
     result = result.assign(width=("layer", list(widths.values()))).assign_attrs(level=level)
     return result.squeeze("keep") if isinstance(keep, Real) else result
+
+
+def scores_by_domain(
+    model: nn.Module,
+    domains: dict[str, Iterable[Any]],
+    variants: list[Variant | None],
+    dim: str,
+    labels: list[Any],
+    level: float,
+    progress: Progress,
+) -> xr.Dataset:
+    unchanged = [variant is None for variant in variants]
+    outcomes = (measure(model, loader, variants, None, progress) for loader in domains.values())
+    tables = [_totals(compared(found, dim, labels, unchanged, level)) for found in outcomes]
+    return xr.concat(tables, "domain").assign_coords(domain=list(domains))
 
 
 class _Switch:

@@ -1,0 +1,1 @@
+"""What the nullspace experiments share: options, presets, data, networks, training and scoring."""
