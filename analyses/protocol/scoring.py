@@ -30,7 +30,7 @@ _COLUMNS += ["accuracy", "change", "change_low", "change_high", "in_domain_chang
 
 @dataclass(frozen=True)
 class Subject:
-    """`domains` has TRAIN, IN_DOMAIN and the shifted ones. `origin` tells this model from others."""
+    """`domains` has TRAIN, IN_DOMAIN and the shifted ones. `origin` identifies the model."""
 
     context: Context
     origin: object

@@ -110,7 +110,7 @@ class _Shrinkage(nn.Module):
         super().__init__()
         if basis.axes.ndim == 2:
             raise SpecdynError(
-                f"layer {basis.layer!r} gives one vector an example; shrinkage needs a map or tokens"
+                f"layer {basis.layer!r} gives plain vectors; shrinkage needs a map or tokens"
             )
         self.layer, self.axes = basis.layer, basis.axes
         variances = np.maximum(basis.variances, _LEAST_VARIANCE * basis.variances.max())
