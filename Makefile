@@ -14,6 +14,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python benchmarks/snapshot.py

@@ -1,4 +1,4 @@
-"""Write a file whole or not at all."""
+"""Read users' text files, and write a file whole or not at all."""
 
 import os
 import tempfile
@@ -6,12 +6,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from specdyn.errors import SpecdynError
+from specdyn.errors import SpecdynError, first_line
+
+
+def text_lines(file: Path) -> list[str]:
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise SpecdynError(f"cannot read {file} as UTF-8 text: {error}") from error
+    return [line.strip() for line in lines if line.strip()]
+
+
+def new_file(file: str | os.PathLike[str]) -> Path:
+    path = Path(file).expanduser()
+    if os.path.lexists(path):
+        raise SpecdynError(f"{path} already exists, and an edit never overwrites a file")
+    return path
 
 
 @contextmanager
-def replacing(file: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write to, which takes the place of `file` if the block ends well."""
+def replacing(file: str | os.PathLike[str], also: type[Exception] = OSError) -> Iterator[Path]:
+    """A path to write to, which takes the place of `file` if the block ends well.
+
+    Args:
+        also: what the block's library raises in place of OSError, as for a full disk.
+    """
     file = Path(file).expanduser()
     try:
         if file.exists() and not file.is_file():
@@ -21,5 +40,5 @@ def replacing(file: str | os.PathLike[str]) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".specdyn-") as folder:
             yield (partial := Path(folder, file.name))
             partial.replace(target)
-    except OSError as error:
-        raise SpecdynError(f"cannot write {file}: {error}") from error
+    except (OSError, also) as error:
+        raise SpecdynError(f"cannot write {file}: {first_line(error)}") from error

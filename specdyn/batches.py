@@ -1,24 +1,19 @@
-"""Many independent jobs, in this process or on an executor such as a Dask client."""
+"""One analysis over many runs, or over a grid of settings."""
 
 import itertools
 import math
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 import xarray as xr
 
 from specdyn._checks import MAX_SWEEP, sweep_values
+from specdyn._executors import in_order
 from specdyn.errors import SpecdynError
 from specdyn.recording.run import Run, open_run
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_MOST_PENDING = 256  # finished results wait in memory for the earlier ones
 
 
 def map_runs(
@@ -70,39 +65,6 @@ def sweep_grid(
         starts = range(0, len(results), len(labels))
         results = [_stacked(results[first : first + len(labels)], name, labels) for first in starts]
     return results[0]
-
-
-def in_order(
-    function: Callable[[Item], Result],
-    items: Iterable[Item],
-    executor: Any = None,
-    progress: Callable[[int], object] | None = None,
-) -> Iterator[Result]:
-    """Each item's result, as soon as it and those before it are done."""
-    for result in map(function, items) if executor is None else _on(executor, function, items):
-        yield result
-        if progress:
-            progress(1)
-
-
-def _on(
-    executor: Any, function: Callable[[Item], Result], items: Iterable[Item]
-) -> Iterator[Result]:
-    if hasattr(executor, "get_executor"):  # by default, Dask takes equal calls for one
-        executor = executor.get_executor(pure=False)
-    if not hasattr(executor, "submit"):
-        raise SpecdynError(f"executor must be a Dask Client or have `submit`, unlike {executor!r}")
-    pending: deque[Any] = deque()
-    try:
-        for item in items:
-            pending.append(executor.submit(function, item))
-            if len(pending) >= _MOST_PENDING:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        for future in pending:
-            future.cancel()
 
 
 def _labelled(function: Callable[[Run], Any], run: Run) -> xr.Dataset:

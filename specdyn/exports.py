@@ -53,7 +53,7 @@ def save_netcdf(
     root = xr.Dataset(coords={"step": run.steps}, attrs=attrs | run.versions)
     if len(metrics := run.metrics):
         root["metrics"] = metrics.to_dataarray("metric").T
-    with replacing(file) as partial:
+    with replacing(file, RuntimeError) as partial:
         root.to_netcdf(partial, engine="netcdf4")
         for position, name in enumerate(run.layers):
             group = name if _GROUP.fullmatch(name) else f"layer_{position}"

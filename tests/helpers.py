@@ -1,5 +1,7 @@
 """Small models and independent oracles that several test files share."""
 
+import struct
+import time
 from collections import OrderedDict
 
 import numpy as np
@@ -79,6 +81,19 @@ def write_images(root, classes, each=2, size=(4, 4)):
     return root
 
 
+def write_mnist(root, count):
+    """Random images in MNIST's files, labelled 0, 1, ..., 9, 0, ..."""
+    (raw := root / "MNIST" / "raw").mkdir(parents=True)
+    pixels = np.random.default_rng(0).integers(0, 256, (count, 28, 28), dtype=np.uint8)
+    for name, part in (("train", slice(-3)), ("t10k", slice(-3, None))):
+        digits = (np.arange(count) % 10).astype(np.uint8)[part]
+        header = struct.pack(">4i", 2051, len(digits), 28, 28)
+        (raw / f"{name}-images-idx3-ubyte").write_bytes(header + pixels[part].tobytes())
+        header = struct.pack(">2i", 2049, len(digits))
+        (raw / f"{name}-labels-idx1-ubyte").write_bytes(header + digits.tobytes())
+    return pixels
+
+
 def image_model(outputs=3):
     """For 4×4 images."""
     parts = OrderedDict(flat=nn.Flatten(), fc1=nn.Linear(48, 12), act=nn.Tanh())
@@ -87,6 +102,13 @@ def image_model(outputs=3):
 
 def state_of(model):
     return {key: tensor.clone() for key, tensor in model.state_dict().items()}
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.is_alive() and time.monotonic() < deadline
+        time.sleep(0.001)
 
 
 def files_of(folder):

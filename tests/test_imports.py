@@ -42,6 +42,7 @@ specdyn.plots.sphere_figure(specdyn.fit_sphere(path), specdyn.random_walk_baseli
 run = specdyn.open_run({str(recorded.path)!r})
 specdyn.james_stein_vectors(run["fc1"], prior=specdyn.priors.FrechetMean(run))
 specdyn.write_report(run, {str(tmp_path / "report.html")!r}, walks=9)
+specdyn.compare((run, 0), run)
 assert "torch" not in sys.modules
 """)
 

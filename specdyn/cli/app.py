@@ -34,8 +34,8 @@ def main() -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: say(f"warning: {message}", stderr=True)
             app(prog_name="specdyn")
-    except SpecdynError as error:
-        say(f"error: {error}", stderr=True)
+    except (SpecdynError, OSError, MemoryError) as error:
+        say(f"error: {str(error) or 'out of memory'}", stderr=True)
         sys.exit(1)
 
 

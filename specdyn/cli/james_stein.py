@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import specdyn
+from specdyn._files import new_file
 from specdyn.cli import options
 from specdyn.cli.options import Side
 from specdyn.cli.output import emit, progress_bar, say
@@ -47,7 +48,7 @@ def js(
     align: Annotated[bool, Option(help="Rotate the new vectors onto the old.")] = True,
     prior: Annotated[Prior, Option(help="What to shrink toward.")] = Prior.mean,
     prior_from: Annotated[
-        Path | None, Option(help="The prior's .npy file, run, checkpoint or training images.")
+        Path | None, Option(help="The prior's vectors, run, checkpoint or training images.")
     ] = None,
     prior_step: Annotated[int | None, Option(help="The step of the prior's run.")] = None,
     controls: Annotated[bool, Option(help="Also remove the top q, and randomise them.")] = False,
@@ -66,7 +67,6 @@ def js(
     json: options.Json = False,
 ) -> None:
     """Correct a classifier's leading singular vectors, and test whether its accuracy changes."""
-    from specdyn.weights.checkpoints import new_file
     from specdyn.weights.discovery import last_layer
 
     qs = None if q is None else options.whole_numbers("--q", q)

@@ -4,21 +4,19 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 from scipy.linalg import subspace_angles
-from torch import nn
 
 from specdyn._checks import matching_layers, whole_number
-from specdyn.diagnostics.weights import kept_matrices, model_layers
 from specdyn.errors import SpecdynError, listing
 from specdyn.recording.run import Run, open_run
-from specdyn.spectra.decompose import decompose_all
 from specdyn.spectra.result import SIDES, Spectrum
-from specdyn.spectra.source import ComputedMatrix, HeldMatrix, MatrixSource, difference, obstacle
-from specdyn.weights.checkpoints import read_state
+
+if TYPE_CHECKING:
+    from specdyn.spectra.source import MatrixSource
 
 
 def compare(
@@ -60,9 +58,9 @@ def compare(
         )
 
     before, after = one.spectra(names, top_k), other.spectra(names, top_k)
-    old, new = one.matrices(names), other.matrices(names)
-    pairs = {n: _difference(old[n], new[n]) for n in names if n in old and n in new}
-    changes = dict(zip(pairs, decompose_all(list(pairs.values()), 1, "all"), strict=True))
+    changes = {}
+    if one.has_weights and other.has_weights:
+        changes = _weights().difference_spectra(one.matrices(names), other.matrices(names), names)
     rows = [_row(a, b, changes.get(n), top_k) for n, a, b in zip(names, before, after, strict=True)]
     return xr.Dataset(
         {
@@ -82,7 +80,7 @@ class _Side:
     """A run at a step, or else matrices by name."""
 
     shapes: dict[str, tuple[int, int]]
-    held: dict[str, MatrixSource] = field(default_factory=dict)
+    held: "dict[str, MatrixSource]" = field(default_factory=dict)
     run: Run | None = None
     step: int = 0
     is_file: bool = False
@@ -98,33 +96,26 @@ class _Side:
             return cls({name: source.describe(name).shape for name in source}, {}, source, step)
         if step is not None:
             raise SpecdynError("only a run has steps to choose from")
-        held: dict[str, MatrixSource]
-        if isinstance(source, Path):
-            tensors = read_state(source).items()
-            held = {
-                key.removesuffix(".weight"): HeldMatrix(tensor.detach().flatten(1))
-                for key, tensor in tensors
-                if tensor.ndim > 1 and not obstacle(tensor)
-            }
-        elif isinstance(source, nn.Module):
-            held = {layer.name: layer for layer in model_layers(source, None)[0]}
-        else:
-            raise SpecdynError(f"cannot compare a {type(source).__name__}; see help(compare)")
+        held = _weights().named_matrices(source)
         return cls({n: m.shape for n, m in held.items()}, held, is_file=isinstance(source, Path))
+
+    @property
+    def has_weights(self) -> bool:
+        return self.run is None or self.step in self.run.checkpoint_steps
 
     def spectra(self, names: list[str], top_k: int) -> list[Spectrum]:
         if self.run:
             return [self.run.spectrum(name, self.step) for name in names]
-        return decompose_all([self.held[name] for name in names], top_k, "top")
+        return _weights().decompose_all([self.held[name] for name in names], top_k, "top")
 
-    def matrices(self, names: list[str]) -> dict[str, MatrixSource]:
-        if self.run and self.step in self.run.checkpoint_steps:
-            return kept_matrices(self.run, self.step, names)
-        return self.held
+    def matrices(self, names: list[str]) -> "dict[str, MatrixSource]":
+        return _weights().kept_matrices(self.run, self.step, names) if self.run else self.held
 
 
-def _difference(old: MatrixSource, new: MatrixSource) -> MatrixSource:
-    return ComputedMatrix(old.shape, new.device, lambda: difference(new.read(), old.read()))
+def _weights() -> Any:
+    from specdyn.diagnostics import weights  # a run's spectra need no torch
+
+    return weights
 
 
 @dataclass

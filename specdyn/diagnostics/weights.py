@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,15 @@ from specdyn.recording.run import Run
 from specdyn.spectra.decompose import decompose_all
 from specdyn.spectra.metrics import Observed
 from specdyn.spectra.result import Spectrum
-from specdyn.spectra.source import ComputedMatrix, HeldMatrix, MatrixSource, dtype_name, widened
+from specdyn.spectra.source import (
+    ComputedMatrix,
+    HeldMatrix,
+    MatrixSource,
+    difference,
+    dtype_name,
+    obstacle,
+    widened,
+)
 from specdyn.weights import effective
 from specdyn.weights.checkpoints import read_state
 from specdyn.weights.discovery import find_layers, is_no_matrix, named_layers
@@ -67,6 +76,27 @@ def kept_matrices(run: Run, step: int, names: Iterable[str]) -> dict[str, Matrix
     return found
 
 
+def named_matrices(source: Any) -> dict[str, MatrixSource]:
+    """Of a model, or of a checkpoint file, whose first axes are taken for the outputs."""
+    if isinstance(source, Path):
+        return {
+            key.removesuffix(".weight"): HeldMatrix(tensor.detach().flatten(1))
+            for key, tensor in read_state(source).items()
+            if tensor.ndim > 1 and not obstacle(tensor)
+        }
+    if not isinstance(source, nn.Module):
+        raise SpecdynError(f"cannot compare a {type(source).__name__}; see help(compare)")
+    return {layer.name: layer for layer in model_layers(source, None)[0]}
+
+
+def difference_spectra(
+    old: dict[str, MatrixSource], new: dict[str, MatrixSource], names: list[str]
+) -> dict[str, Spectrum]:
+    """For those of the names that both sides have."""
+    pairs = {n: _difference(old[n], new[n]) for n in names if n in old and n in new}
+    return dict(zip(pairs, decompose_all(list(pairs.values()), 1, "all"), strict=True))
+
+
 def trap_counts(
     source: Run | nn.Module, names: list[str], seed: int
 ) -> tuple[np.ndarray, dict[tuple[int, int], str]]:
@@ -89,6 +119,10 @@ def trap_counts(
             except UndefinedFitError as error:
                 reasons[row, column] = str(error)
     return counts, reasons
+
+
+def _difference(old: MatrixSource, new: MatrixSource) -> MatrixSource:
+    return ComputedMatrix(old.shape, new.device, lambda: difference(new.read(), old.read()))
 
 
 def _shuffled(source: MatrixSource, seed: int) -> MatrixSource:

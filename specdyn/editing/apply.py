@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from specdyn._checks import layer_patterns
+from specdyn._files import new_file
 from specdyn.editing.edits import Edit, Update
 from specdyn.editing.updates import checked_edit, plan_updates, updated
 from specdyn.errors import SpecdynError, SpecdynWarning, listing
@@ -54,7 +55,7 @@ def save_edited(
 
     A name that ends in .safetensors gives that format, and any other the format of `torch.save`.
     """
-    file = checkpoints.new_file(file)
+    file = new_file(file)
     found, updates = _planned(model, edit, layers, cap)
     if computed := [layer.name for layer in found if is_computed(layer)]:
         raise SpecdynError(

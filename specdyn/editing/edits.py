@@ -11,8 +11,8 @@ import numpy as np
 
 from specdyn._checks import one_of, whole_number
 from specdyn.editing import james_stein
+from specdyn.editing.denoising import denoised_values
 from specdyn.editing.priors import check_prior, prior_vectors
-from specdyn.editing.shrinkage import denoised_values
 from specdyn.errors import SpecdynError
 from specdyn.spectra.result import SIDES, Side, Spectrum
 

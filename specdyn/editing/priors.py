@@ -15,6 +15,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from specdyn._checks import index_of_step, one_of, real_array, whole_number
+from specdyn._files import text_lines
 from specdyn.errors import SpecdynError, listing
 from specdyn.spectra.result import SIDES, Side
 from specdyn.trajectories.frechet import frechet_mean
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from specdyn.recording.run import Run
+
+_DELIMITERS = {".csv": ",", ".tsv": None, ".txt": None}
 
 
 class Prior(ABC):
@@ -176,13 +179,31 @@ class InputDirections(Prior):
 
 
 def load_vectors(file: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarray]:
-    """A prior from a .npy file, or one for each layer by name from a .npz file."""
+    """A prior from a .npy or text file, or one for each layer by name from a .npz file.
+
+    Text has a vector on each line, or one vector down a column: with commas in a .csv file, and
+    spaces or tabs in a .txt or .tsv file.
+    """
+    if (file := Path(file).expanduser()).suffix.lower() in _DELIMITERS:
+        return _text_vectors(file)
     try:
-        with Path(file).expanduser().open("rb") as stream:
+        with file.open("rb") as stream:
             saved = np.load(stream, allow_pickle=False)
             return saved if isinstance(saved, np.ndarray) else dict(saved)
     except (OSError, ValueError, EOFError, BadZipFile) as error:
         raise SpecdynError(f"cannot read {file} as NumPy's .npy or .npz: {error}") from error
+
+
+def _text_vectors(file: Path) -> np.ndarray:
+    if not (lines := [line for line in text_lines(file) if not line.startswith("#")]):
+        raise SpecdynError(f"{file} holds no numbers")
+    try:
+        rows = np.loadtxt(lines, delimiter=_DELIMITERS[file.suffix.lower()], ndmin=2, quotechar='"')
+    except ValueError as error:
+        raise SpecdynError(f"cannot read {file} as numbers without headings: {error}") from error
+    if rows.shape[1] > 1 and np.array_equal(rows[0], range(rows.shape[1])) and "." not in lines[0]:
+        raise SpecdynError(f"the first line of {file} counts 0, 1, ..., as headings do; remove it")
+    return rows[:, 0] if rows.shape[1] == 1 else rows
 
 
 def check_prior(prior: Any) -> None:

@@ -34,11 +34,11 @@ def james_stein_vectors(
     layer = layer if has_steps else layer.expand_dims("step")
     # A store's vectors are all float64 if one layer is, but are only as exact as their own layer.
     steps, precision = layer.sizes["step"], "f8" if layer.attrs["dtype"] == "float64" else "f4"
-    vectors = np.full((steps, q, layer.sizes[side]), np.nan)
-    values, noise = np.full((2, steps, q), np.nan)
     with about_layer(name):
         if edit.modes((layer.sizes["output"], layer.sizes["input"])) > layer.sizes["mode"]:
             raise SpecdynError(f"q = {q} is more than the {layer.sizes['mode']} stored vectors")
+        vectors = np.full((steps, q, layer.sizes[side]), np.nan)
+        values, noise = np.full((2, steps, q), np.nan)
         for row, stored in enumerate(zip(*(layer[key].values for key in _NEEDED), strict=True)):
             all_values, inputs, outputs, norm = stored
             spectrum = Spectrum(all_values, inputs.astype(precision), outputs, float(norm))

@@ -15,6 +15,8 @@ from specdyn.spectra.decompose import decompose_all, weight_tensor
 from specdyn.spectra.result import Side, Spectrum
 from specdyn.spectra.source import HeldMatrix, MatrixSource
 
+MAX_SWEPT_ENTRIES = 4_000_000_000  # up to 32 GB
+
 _BLOCK_ENTRIES = 2**17
 
 
@@ -72,6 +74,7 @@ def plan_updates(
             return max(edit.modes(sources[name].shape, spectrum) for edit in edits[name])
 
     top_k = max(1, *map(modes, sources))
+    _check_size(edits, {name: source.shape for name, source in sources.items()})
     all_values = any(edit.needs_all_values() for variant in variants for edit in variant)
     found = decompose_all(list(sources.values()), top_k, "all" if all_values else "top")
     spectra = dict(zip(sources, found, strict=True))
@@ -89,6 +92,18 @@ def plan_updates(
 
     with blas_threads(1):  # thin products; idle threads would spin beside torch's
         return [list(map(update, sources, variant)) for variant in variants]
+
+
+def _check_size(edits: Mapping[Any, Sequence[Edit]], shapes: Mapping[Any, tuple[int, int]]) -> None:
+    """Each variant holds two thin factors of each matrix. One variant alone is always allowed."""
+    held = sum(
+        sum(shape) * edit.modes(shape) for name, shape in shapes.items() for edit in edits[name][1:]
+    )
+    if held > MAX_SWEPT_ENTRIES:
+        raise SpecdynError(
+            f"these edits would hold {held:,} numbers, and a sweep holds at most "
+            f"{MAX_SWEPT_ENTRIES:,}; take fewer or smaller q, or fewer layers"
+        )
 
 
 def _prepare_priors(edits: Mapping[Any, Sequence[Edit]]) -> None:

@@ -13,10 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from specdyn._checks import whole_number
+from specdyn._files import text_lines
 from specdyn.errors import SpecdynError, first_line
 from specdyn.evaluation import cifar
 from specdyn.evaluation.images import image_size, read_image
-from specdyn.evaluation.labels import are_imagenet_r, inferred_indices, listed_indices, text_lines
+from specdyn.evaluation.labels import are_imagenet_r, inferred_indices, listed_indices
 from specdyn.evaluation.layouts import find_images, has_training_split
 from specdyn.evaluation.models import Classifier, Preprocess, as_classifier
 from specdyn.evaluation.passes import Loader, call, evaluating, logits_of, placed
@@ -26,6 +27,7 @@ PathLike = str | os.PathLike[str]
 # A batch's activations should fit a processor's cache, or keep a GPU busy.
 _BATCH_ENTRIES = {"cpu": 8 * 3 * 224**2, "gpu": 128 * 3 * 224**2}
 _LARGEST_BATCH = 256
+_MOST_WORKERS = 1024
 
 
 def load_images(
@@ -80,7 +82,7 @@ def load_images(
     return Loader(
         data,
         whole_number("batch_size", batch_size, 1),
-        num_workers=whole_number("workers", workers, 0),
+        num_workers=whole_number("workers", workers, 0, _MOST_WORKERS),
         collate_fn=_collate,
         generator=torch.Generator(),  # or else it would draw from the global one
     )

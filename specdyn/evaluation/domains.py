@@ -11,10 +11,12 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from specdyn._checks import whole_number
+from specdyn._files import text_lines
 from specdyn.errors import SpecdynError, listing
 from specdyn.evaluation.datasets import load_images
 from specdyn.evaluation.images import subfolders
-from specdyn.evaluation.labels import class_key, text_lines
+from specdyn.evaluation.labels import class_key
+from specdyn.evaluation.layouts import listed_path
 from specdyn.evaluation.models import Classifier, as_classifier
 from specdyn.evaluation.passes import source_of, with_dataset
 
@@ -132,8 +134,9 @@ def _same_classes(classes: Mapping[str, Sequence[str]]) -> None:
 
 def _only_listed(loader: DataLoader[Any], file: Path) -> DataLoader[Any]:
     """DomainNet's lines are a path from the root and a class number, which the folders repeat."""
-    paths = {str(path): index for index, path in enumerate(source_of(loader).images)}
-    listed = [str(file.parent / line.rsplit(maxsplit=1)[0]) for line in text_lines(file)]
+    paths = {listed_path(path): index for index, path in enumerate(source_of(loader).images)}
+    names = (listed_path(line.rsplit(maxsplit=1)[0]) for line in text_lines(file))
+    listed = [listed_path(file.parent / name) for name in names]
     if missing := [path for path in listed if path not in paths]:
         raise SpecdynError(f"{file} lists images that are not there: {listing(missing, most=2)}")
     return with_dataset(loader, Subset(loader.dataset, [paths[path] for path in listed]))

@@ -2,25 +2,18 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-from specdyn.errors import SpecdynError, listing
+from specdyn._checks import import_extra
+from specdyn.errors import MissingExtraError, SpecdynError, listing
 
 IMAGENET_CLASSES = 1000
 
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 # Of the sorted WordNet ids, joined by spaces.
 _IMAGENET_R_DIGEST = "354baa0a46566aa6"
-
-
-def text_lines(file: Path) -> list[str]:
-    try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise SpecdynError(f"cannot read {file} as UTF-8 text: {error}") from error
-    return [line.strip() for line in lines if line.strip()]
 
 
 def are_imagenet_r(names: Iterable[str]) -> bool:
@@ -88,13 +81,11 @@ def _numbered(names: Sequence[str], outputs: int, in_folders: bool) -> list[int]
 
 def _imagenet_ids() -> list[str]:
     try:
-        from timm.data import ImageNetInfo
-    except ModuleNotFoundError:
-        raise SpecdynError(
-            "part of ImageNet needs the list of its 1,000 WordNet ids: pip install timm, which "
-            "has it, or give it as `classes`"
-        ) from None
-    return ImageNetInfo().label_names()
+        return import_extra("timm.data", "timm").ImageNetInfo().label_names()
+    except MissingExtraError as error:
+        raise MissingExtraError(
+            f"part of ImageNet needs its 1,000 WordNet ids, as `classes` or from timm: {error}"
+        ) from error
 
 
 def _positions(classes: Sequence[str]) -> dict[str, int]:
@@ -102,7 +93,12 @@ def _positions(classes: Sequence[str]) -> dict[str, int]:
     return {key: index for index, key in enumerate(keys) if counts[key] == 1}
 
 
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter in a file's name, and editors do not."""
+    return unicodedata.normalize("NFC", name)
+
+
 def class_key(name: str) -> str:
     """Without what differs between a list and a folder: "n01440764 tench", "Pickup_truck"."""
-    name = name.strip('"').casefold()
+    name = composed(name).strip('"').casefold()
     return match[0] if (match := _WORDNET_ID.match(name)) else name.replace("_", " ")

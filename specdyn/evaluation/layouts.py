@@ -1,5 +1,6 @@
 """Where a data set's images are, and what class each is: class folders, and ImageNet's layouts."""
 
+import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,15 +8,15 @@ from pathlib import Path
 
 from scipy.io import loadmat
 
+from specdyn._files import text_lines
 from specdyn.errors import SpecdynError, listing
 from specdyn.evaluation.images import image_files, is_image, subfolders
-from specdyn.evaluation.labels import text_lines
+from specdyn.evaluation.labels import composed
 
 _EVALUATION_SPLITS = ("val", "validation", "valid", "test")
 _SPLITS = ("train", *_EVALUATION_SPLITS)
 _KAGGLE = Path("ILSVRC", "Data", "CLS-LOC")
 _LABEL_LISTS = ("LOC_{}_solution.csv", "{}.txt", "{}_map.txt", "ILSVRC2012_devkit_t12")
-_SEPARATOR = re.compile(r"[,;\t]")
 _PADDED = re.compile(r"(n\d{8}) .*|(\d+)\.0+")  # Kaggle's boxes follow the id; pandas writes 3.0
 
 
@@ -51,6 +52,11 @@ def class_folders(folder: Path) -> LabelledFiles:
     positions = [index for index, files in enumerate(by_class.values()) for _ in files]
     files = [file for files in by_class.values() for file in files]
     return LabelledFiles(files, positions, list(by_class), in_folders=True)
+
+
+def listed_path(name: str | Path) -> str:
+    """A relative path in one spelling, whichever system wrote it."""
+    return composed(str(name)).replace("\\", "/").removeprefix("./")
 
 
 def has_training_split(root: Path) -> bool:
@@ -91,7 +97,7 @@ def _listed(folder: Path, labels: Path) -> LabelledFiles:
     files = image_files(folder)
     classes: dict[str, set[str]] = {}
     for name, label in _devkit_entries(labels) if labels.is_dir() else _text_entries(labels):
-        classes.setdefault(name.replace("\\", "/").removeprefix("./"), set()).add(label)
+        classes.setdefault(listed_path(name), set()).add(label)
 
     def class_of(file: Path) -> str:
         keys = (
@@ -101,7 +107,7 @@ def _listed(folder: Path, labels: Path) -> LabelledFiles:
             file.name,
             file.stem,
         )
-        found = next((classes[k] for key in keys if (k := Path(key).as_posix()) in classes), set())
+        found = next((classes[k] for key in keys if (k := listed_path(key)) in classes), set())
         if len(found) != 1:
             raise SpecdynError(f"{labels} gives {len(found) or 'no'} classes for {file}")
         return next(iter(found))
@@ -115,13 +121,24 @@ def _listed(folder: Path, labels: Path) -> LabelledFiles:
 
 def _text_entries(file: Path) -> Iterator[tuple[str, str]]:
     """Each line's image, named with its suffix or else first, and the class beside it."""
-    for line in text_lines(file):
-        cells = _SEPARATOR.split(line) if _SEPARATOR.search(line) else line.rsplit(maxsplit=1)
+    for cells in _rows(file):
         if len(cells := [text for cell in cells if (text := cell.strip().strip('"'))]) > 1:
             at = next((index for index, cell in enumerate(cells) if is_image(cell)), 0)
             label = cells[at + 1] if at + 1 < len(cells) else cells[at - 1]
             padded = _PADDED.fullmatch(label)
             yield cells[at], padded[1] or padded[2] if padded else label
+
+
+def _rows(file: Path) -> list[list[str]]:
+    lines = text_lines(file)
+    # A name may hold a comma, so the separator is a character that most lines have.
+    for separator in "\t;,":
+        if 2 * sum(separator in line for line in lines) > len(lines):
+            try:
+                return list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+            except csv.Error as error:
+                raise SpecdynError(f"cannot read {file} as a table: {error}") from error
+    return [line.rsplit(maxsplit=1) for line in lines]
 
 
 def _devkit_entries(devkit: Path) -> list[tuple[str, str]]:

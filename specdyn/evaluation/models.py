@@ -1,12 +1,12 @@
 """Classifiers by name, each with its own preprocessing."""
 
-import importlib
 import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from specdyn._checks import import_extra
 from specdyn.errors import SpecdynError, first_line
 from specdyn.recording.run import Run, open_run
 from specdyn.weights.checkpoints import load_weights
@@ -93,18 +94,19 @@ def as_classifier(model: Classifier | nn.Module) -> Classifier:
     if not isinstance(model, nn.Module):
         raise SpecdynError(f"expected a model or a Classifier, not {type(model).__name__}")
     if hasattr(model, "pretrained_cfg"):
-        data = _library("timm.data")
+        data = import_extra("timm.data", "timm")
         transform = data.create_transform(**data.resolve_model_data_config(model))
         return Classifier(model, transform, getattr(model, "pretrained_cfg").get("label_names"))  # noqa: B009
     if is_a(model, "PreTrainedModel") and (source := getattr(model, "name_or_path", "")):
-        auto, config = _library("transformers").AutoImageProcessor, getattr(model, "config")  # noqa: B009
+        auto = import_extra("transformers", "transformers").AutoImageProcessor
+        config: Any = model.config
         try:
             processor = auto.from_pretrained(source, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise SpecdynError(f"{source} has no image processor that can be loaded") from error
         names = [config.id2label[index] for index in sorted(config.id2label)]
         return Classifier(model, partial(_pixel_values, processor), names)
-    return Classifier(model, _library("torchvision.transforms").ToTensor())
+    return Classifier(model, import_module("torchvision.transforms").ToTensor())
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -120,13 +122,13 @@ def _split(name: str) -> tuple[str, str]:
     if colon:
         return "factory", name
     architecture, _, tag = name.partition(".")
-    models = _library("torchvision.models")
+    models = import_module("torchvision.models")
     is_torchvision = architecture in models.list_models(models) and tag == tag.upper()
     return "torchvision" if is_torchvision else "timm", name
 
 
 def _torchvision(name: str, pretrained: bool) -> Classifier:
-    models = _library("torchvision.models")
+    models = import_module("torchvision.models")
     architecture, _, tag = name.partition(".")
     weights = models.get_model_weights(architecture)[tag or "DEFAULT"]
     # Named weights also set up the architecture, as Inception's do its input.
@@ -135,12 +137,13 @@ def _torchvision(name: str, pretrained: bool) -> Classifier:
 
 
 def _timm(name: str, pretrained: bool) -> Classifier:
-    model = _library("timm").create_model(name.removeprefix("timm/"), pretrained=pretrained)
+    timm = import_extra("timm", "timm")
+    model = timm.create_model(name.removeprefix("timm/"), pretrained=pretrained)
     return as_classifier(_channels_last(model))
 
 
 def _hugging_face(name: str, pretrained: bool) -> Classifier:
-    auto = _library("transformers").AutoModelForImageClassification
+    auto = import_extra("transformers", "transformers").AutoModelForImageClassification
     source = os.path.expanduser(name)  # noqa: PTH111  (a hub name is no path)
     model, report = auto.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
     if pretrained and (missing := sorted(report["missing_keys"])):
@@ -176,14 +179,6 @@ def _imported(name: str) -> Any:
         raise SpecdynError(f"cannot import {name}: {error}") from error
     finally:
         del sys.path[-1 - sys.path[::-1].index(folder)]
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        package = name.partition(".")[0]
-        raise SpecdynError(f"this model needs {package}: pip install {package}") from error
 
 
 def _device(device: str | torch.device) -> torch.device:

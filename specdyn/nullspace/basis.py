@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from specdyn._checks import whole_number
+from specdyn._files import replacing
 from specdyn.errors import SpecdynError, about_layer
-from specdyn.recording.chunks import write_atomically
 
 METHODS = ("random", "pca", "jacobian", "low_rank", "optimized")
 FORMAT_VERSION = 1
@@ -73,11 +73,8 @@ class Basis:
         notes = {"format": FORMAT_VERSION, "layer": self.layer, "method": self.method}
         notes |= {"axes": vars(self.axes), "consumers": self.consumers}
         arrays = {name: np.ascontiguousarray(getattr(self, name)) for name in _ARRAYS}
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, save(arrays, {_KEY: json.dumps(notes)}))
-        except OSError as error:
-            raise SpecdynError(f"cannot write {path}: {error}") from error
+        with replacing(path) as partial:
+            partial.write_bytes(save(arrays, {_KEY: json.dumps(notes)}))
         return path
 
 

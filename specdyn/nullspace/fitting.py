@@ -26,6 +26,7 @@ from specdyn.spectra.source import widened
 Layers = str | Iterable[str] | None
 
 MAX_WIDTH = 16_384  # each K×K float64 matrix then takes 2 GB
+MAX_STEPS = 10_000_000
 
 
 def fit_basis(
@@ -70,7 +71,7 @@ def fit_bases(
     for method in methods or [""]:
         one_of("method", method, METHODS)
     one_of("objective", objective, optimizing.OBJECTIVES)
-    steps, seed = whole_number("steps", steps, 1), whole_number("seed", seed, 0)
+    steps, seed = whole_number("steps", steps, 1, MAX_STEPS), whole_number("seed", seed, 0)
     if "optimized" in methods and isinstance(loader, Iterator):
         raise SpecdynError("the optimised basis passes over the data again, so give no iterator")
     with evaluating(model):

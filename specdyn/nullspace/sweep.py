@@ -25,6 +25,7 @@ from specdyn.nullspace.projection import Projection
 from specdyn.nullspace.sites import Site
 from specdyn.weights.writing import sources_of
 
+_MOST_PAIRS = 100_000
 _RENAMED = {
     "top1": "accuracy",
     "top1_change": "change",
@@ -85,6 +86,8 @@ def sweep_ranks(
         "rank": sorted({whole_number("rank", r, 1, widest) for r in sweep_values("ranks", ranks)}),
         "keep": sorted({fraction("keep", share) for share in sweep_values("keep", keep)}),
     }
+    if len(coords["rank"]) * len(coords["keep"]) > _MOST_PAIRS:
+        raise SpecdynError(f"a sweep takes at most {_MOST_PAIRS:,} pairs of rank and keep")
 
     switches = {layer: _Switch(Site(model, layer)) for layer in widths}
     makers = {place: _variant_maker(switches[place[1]], basis) for place, basis in by_place.items()}

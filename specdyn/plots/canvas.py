@@ -69,15 +69,12 @@ def save(figure: Figure | Axes | Animation, file: str | os.PathLike[str]) -> Pat
     file = Path(file).expanduser()
     if not file.suffix:
         file = file.with_suffix(".gif" if isinstance(figure, Animation) else ".png")
-    with replacing(file) as partial:
-        try:
-            if not isinstance(figure, Animation):
-                whole: Any = figure.figure
-                whole.savefig(partial, dpi=200)
-            elif file.suffix.lower() in (".gif", ".png", ".webp"):
-                figure.save(partial, PillowWriter(fps=8), dpi=110)
-            else:
-                raise ValueError("an animation is written as GIF, PNG or WebP")
-        except ValueError as error:
-            raise SpecdynError(f"cannot write {file}: {error}") from error
+    with replacing(file, ValueError) as partial:
+        if not isinstance(figure, Animation):
+            whole: Any = figure.figure
+            whole.savefig(partial, dpi=200)
+        elif file.suffix.lower() in (".gif", ".png", ".webp"):
+            figure.save(partial, PillowWriter(fps=8), dpi=110)
+        else:
+            raise ValueError("an animation is written as GIF, PNG or WebP")
     return file

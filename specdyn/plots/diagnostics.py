@@ -21,6 +21,7 @@ from specdyn.spectra.result import Spectrum
 from specdyn.trajectories.frechet import unit
 from specdyn.trajectories.series import Series
 
+_MOST_FRAMES = 10_000  # a GIF is put together in memory, at 1 MB a frame
 _MOST_LABELS = 60
 _LONGEST_LABEL = 40
 
@@ -121,7 +122,8 @@ def animate_spectrum(layer: xr.Dataset, frames: int = 60) -> FuncAnimation:
     `plots.save` writes it as a GIF, and a notebook shows its `to_jshtml()`.
     """
     steps, figure = layer.step.values, Figure((5.5, 3.6))
-    count = min(whole_number("frames", frames, 1), len(steps))
+    if (count := min(whole_number("frames", frames, 1), len(steps))) > _MOST_FRAMES:
+        raise SpecdynError(f"an animation takes at most {_MOST_FRAMES:,} frames, not {count:,}")
     ax, limits, failure = figure.add_axes((0.13, 0.14, 0.83, 0.76)), {}, None
     for step in steps[np.linspace(len(steps) - 1, 0, count).round().astype(int)][::-1].tolist():
         try:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from specdyn._checks import layer_patterns, one_of, real_array, whole_number
-from specdyn.batches import in_order
+from specdyn._executors import in_order
 from specdyn.errors import SpecdynError, SpecdynWarning, StoreError, listing
 from specdyn.recording.layout import Layout
 from specdyn.recording.measuring import describe

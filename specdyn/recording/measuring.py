@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from specdyn._checks import real_array
-from specdyn.errors import SpecdynError
+from specdyn.errors import SpecdynError, about_layer
 from specdyn.recording.layout import LayerInfo
 from specdyn.recording.ranks import Ranks, share_out
 from specdyn.spectra.cpu import costs
-from specdyn.spectra.decompose import Values, decompose_all
+from specdyn.spectra.decompose import Values, check_size, decompose_all
 from specdyn.spectra.result import Spectrum
 from specdyn.spectra.source import ComputedMatrix, HeldMatrix, MatrixSource, difference, dtype_name
 from specdyn.weights import effective, sharding
@@ -136,6 +136,8 @@ def with_adapters_only(layers: list[Layer], skipped: dict[str, str]) -> list[Lay
 
 
 def describe(layer: "Layer | SavedLayer", matrix: Matrix = "weight") -> LayerInfo:
+    with about_layer(layer.name):
+        check_size(layer.shape)
     dtype = layer.dtype if matrix == "weight" else torch.promote_types(layer.dtype, torch.float32)
     facts = layer.shape, layer.weight_shape, dtype_name(dtype)
     return LayerInfo(layer.name, layer.kind, *facts, layer.read_bias() is not None, layer.aliases)

@@ -1,5 +1,6 @@
 """Decompose one weight or many, by the path that suits the device."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -14,6 +15,9 @@ from specdyn.spectra.source import HeldMatrix, MatrixSource, obstacle
 
 Values = Literal["all", "top"]
 Backend = Literal["auto", "lapack", "torch"]
+
+MAX_SHORT_SIDE = 65_536  # its Gram matrix then takes 34 GB
+MAX_LONG_SIDE = 1_000_000_000  # LAPACK counts in 32 bits
 
 
 def spectrum(
@@ -55,6 +59,8 @@ def decompose_all(
 
     `guesses` are spectra of nearby matrices, which speed up `values="top"` on the CPU.
     """
+    for source in sources:
+        check_size(source.shape)
     paths: list[str] = [backend] * len(sources)
     if backend == "auto":
         # Other accelerators, such as MPS, lack float64: their matrices are copied to the CPU.
@@ -71,18 +77,31 @@ def decompose_all(
     return [spectra[index] for index in range(len(sources))]
 
 
+def check_size(shape: tuple[int, int]) -> None:
+    if min(shape) > MAX_SHORT_SIDE or max(shape) > MAX_LONG_SIDE:
+        raise SpecdynError(
+            f"a matrix may be at most {MAX_SHORT_SIDE:,}×{MAX_LONG_SIDE:,} either way round, "
+            f"not {shape[0]:,}×{shape[1]:,}"
+        )
+
+
 def weight_tensor(weight: Any) -> torch.Tensor:
     """A user's weight as a detached tensor shaped (out, in, ...), once it is seen to be one."""
     tensor = weight.detach() if isinstance(weight, torch.Tensor) else _from_array(weight)
     if reason := obstacle(tensor):
         raise SpecdynError(f"the weight cannot be decomposed: {reason}")
-    if tensor.ndim < 2:
-        raise SpecdynError(f"weight must be shaped (out, in, ...), not {tuple(tensor.shape)}")
+    _check_shape(tuple(tensor.shape))
     return tensor
 
 
+def _check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) < 2:
+        raise SpecdynError(f"weight must be shaped (out, in, ...), not {shape}")
+    check_size((shape[0], math.prod(shape[1:])))
+
+
 def _from_array(weight: Any) -> torch.Tensor:
-    array = real_array("weight", weight)
+    _check_shape((array := real_array("weight", weight)).shape)  # before it is copied
     dtype = np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
     # torch takes neither negative strides nor read-only memory.
     return torch.from_numpy(np.require(array, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))

@@ -1,8 +1,6 @@
 """Save and load a model's state. Loading never runs code from a file."""
 
-import os
 import pickle
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from specdyn.errors import SpecdynError, StoreError, first_line, listing
+from specdyn._files import new_file, replacing
+from specdyn.errors import SpecdynError, first_line, listing
 from specdyn.spectra.source import storage_obstacle
 from specdyn.weights.wrappers import plain_key, unwrapped
 
@@ -46,32 +45,20 @@ def save_state(state: Mapping[str, torch.Tensor], file: Path) -> None:
     try:
         save_file(tensors, file, metadata={"format": "pt"})
     except SafetensorError as error:
-        raise StoreError(f"cannot write {file}: {error}") from error
-
-
-def new_file(file: str | os.PathLike[str]) -> Path:
-    path = Path(file).expanduser()
-    if os.path.lexists(path):
-        raise SpecdynError(f"{path} already exists, and an edit never overwrites a file")
-    return path
+        raise OSError(str(error)) from error
 
 
 def export_weights(model: nn.Module, file: Path) -> None:
     """Write a new file, whole or not at all: safetensors by that suffix, or else `torch.save`."""
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".specdyn-") as folder:
-            partial = Path(folder, file.name)
-            if not is_safetensors(file):
-                torch.save(_plain_state(unwrapped(model)), partial)
-            elif reason := saving_obstacle(model):
-                raise SpecdynError(f"safetensors cannot hold this model: {reason}")
-            else:
-                save_state(state_tensors(model), partial)
-            partial.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes private files
-            partial.rename(new_file(file))
-    except (OSError, RuntimeError) as error:
-        raise SpecdynError(f"cannot write {file}: {error}") from error
+    with replacing(new_file(file), RuntimeError) as partial:
+        if not is_safetensors(file):
+            torch.save(_plain_state(unwrapped(model)), partial)
+        elif reason := saving_obstacle(model):
+            raise SpecdynError(f"safetensors cannot hold this model: {reason}")
+        else:
+            save_state(state_tensors(model), partial)
+        partial.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes private files
+        new_file(file)  # one may have appeared while this was written
 
 
 def _plain_state(model: nn.Module) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from specdyn.errors import SpecdynError
 from specdyn.spectra.source import WEIGHT_DTYPES
 from specdyn.weights import effective
 
+_SHARING_A_BIAS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+
 
 @dataclass
 class Layer:
@@ -59,16 +61,10 @@ class Layer:
     def read_bias(self) -> torch.Tensor | None:
         """The vector named like the weight: `bias`, `bias_hh_l0`, `in_proj_bias`."""
         module = self.module()
-        base = effective.base_layer(module)
-        if self.attribute in ("q_proj_weight", "k_proj_weight", "v_proj_weight"):
-            packed = effective.effective_tensor(base, "in_proj_bias")
-            return None if packed is None else packed.chunk(3)["qkv".index(self.attribute[0])]
         if "weight" not in self.attribute and self.expert is None:
             return None
-        bias = self._own(bias_name(self.attribute))
-        if bias is None or bias.shape != self.shape[:1]:
-            return None
-        return effective.with_adapter_biases(module, bias)
+        bias = own_bias(self._own(bias_name(self.attribute)), self.attribute, self.shape[0])
+        return None if bias is None else effective.with_adapter_biases(module, bias)
 
     def module(self) -> nn.Module:
         try:
@@ -87,7 +83,16 @@ class Layer:
         )
 
 
+def own_bias(bias: torch.Tensor | None, attribute: str, outputs: int) -> torch.Tensor | None:
+    """The weight's part of the vector that `bias_name` names, if that fits its outputs."""
+    if bias is not None and attribute in _SHARING_A_BIAS:
+        bias = bias.chunk(3)[_SHARING_A_BIAS.index(attribute)]
+    return bias if bias is not None and bias.shape == (outputs,) else None
+
+
 def bias_name(attribute: str) -> str:
+    if attribute in _SHARING_A_BIAS:
+        return "in_proj_bias"
     return attribute.replace("weight", "bias") if "weight" in attribute else f"{attribute}_bias"
 
 

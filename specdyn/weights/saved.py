@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 from specdyn.weights.checkpoints import is_safetensors, place_of, read_state, reading
-from specdyn.weights.layer import as_matrix, bias_name
+from specdyn.weights.layer import as_matrix, bias_name, own_bias
 from specdyn.weights.locating import SavedModel, natural_key
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -97,12 +97,10 @@ class SavedLayer:
 
     def read_bias(self) -> torch.Tensor | None:
         stem, dot, attribute = self.key.rpartition(".")
-        part = ["q_proj_weight", "k_proj_weight", "v_proj_weight", attribute].index(attribute)
-        key = stem + dot + ("in_proj_bias" if part < 3 else bias_name(attribute))
-        if key not in self.tensors or self.adapter:
+        if (key := stem + dot + bias_name(attribute)) not in self.tensors or self.adapter:
             return None
-        bias = self._own(key).chunk(3)[part] if part < 3 else self._own(key)
-        return bias.clone() if bias.shape == self.shape[:1] else None
+        bias = own_bias(self._own(key), attribute, self.shape[0])
+        return None if bias is None else bias.clone()
 
     def _own(self, key: str) -> torch.Tensor:
         return self.tensors[key] if self.expert is None else self.tensors[key][self.expert]

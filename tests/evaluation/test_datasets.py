@@ -113,7 +113,7 @@ def test_imagenet_subsets_go_by_wordnet_id(tmp_path, monkeypatch):
     assert load_images(root, model, restrict=True).dataset.scored_classes == [3, 950]
 
     monkeypatch.setitem(sys.modules, "timm.data", None)
-    with pytest.raises(SpecdynError, match="pip install timm"):
+    with pytest.raises(SpecdynError, match=r"pip install .specdyn.timm"):
         labels_of(root, 1000)
     assert labels_of(root, 1000, classes=[f"{wnid} a name, another" for wnid in IDS]) == [3, 950]
     assert labels_of(write_images(root, IDS, 0), 1000) == [3, 950]

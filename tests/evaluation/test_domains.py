@@ -1,5 +1,3 @@
-import struct
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,7 @@ from torchvision.transforms import ToTensor
 import specdyn
 from specdyn import SpecdynError, load_domains
 from specdyn.evaluation.domains import pooled, sampled
-from tests.helpers import image_model, write_images
+from tests.helpers import image_model, write_images, write_mnist
 
 
 def labels(loader):
@@ -75,14 +73,7 @@ def test_domains_whose_classes_differ(tmp_path):
 def test_rotated_mnist(tmp_path):
     with pytest.raises(SpecdynError, match="MNIST/raw"):
         specdyn.rotated_mnist(tmp_path)
-    (raw := tmp_path / "MNIST" / "raw").mkdir(parents=True)
-    pixels = np.random.default_rng(0).integers(0, 256, (10, 28, 28), dtype=np.uint8)
-    for name, part in (("train", slice(7)), ("t10k", slice(7, 10))):
-        digits = np.arange(10, dtype=np.uint8)[part]
-        header = struct.pack(">4i", 2051, len(digits), 28, 28)
-        (raw / f"{name}-images-idx3-ubyte").write_bytes(header + pixels[part].tobytes())
-        header = struct.pack(">2i", 2049, len(digits))
-        (raw / f"{name}-labels-idx1-ubyte").write_bytes(header + digits.tobytes())
+    pixels = write_mnist(tmp_path, 10)
     domains = specdyn.rotated_mnist(tmp_path, [0, 90])
     for turns, (images, digits) in enumerate(data.tensors for data in domains.values()):
         np.testing.assert_allclose(

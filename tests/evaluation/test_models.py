@@ -119,5 +119,5 @@ def test_bad_models(recorded, tmp_path, monkeypatch):
     with pytest.raises(SpecdynError, match="cannot use the device"):
         load_classifier(FACTORY, device="cuda:99")
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(SpecdynError, match="pip install timm"):
+    with pytest.raises(SpecdynError, match=r"pip install .specdyn.timm"):
         load_classifier("resnet18.a1_in1k")

@@ -1,6 +1,5 @@
 """A real writer process, read while it runs and killed at random moments."""
 
-import multiprocessing
 import random
 import time
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from specdyn import Recorder, StoreError, open_run
+from tests.helpers import wait_for
 
 KILLS = 24
 
@@ -52,30 +52,15 @@ def assert_whole(run):
 
 
 @pytest.fixture
-def start_writer():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["specdyn.recording.recorder", "specdyn.recording.run"])
-    writers = []
-
+def start_writer(processes):
     def start(path):
-        started, returned = context.RawValue("b"), context.RawValue("q")
-        writer = context.Process(target=write_until_killed, args=(path, started, returned))
-        writers.append(writer)
+        started, returned = processes.RawValue("b"), processes.RawValue("q")
+        writer = processes.Process(target=write_until_killed, args=(path, started, returned))
         writer.start()
         wait_for(lambda: started.value, writer)
         return writer, returned
 
-    yield start
-    for writer in writers:
-        writer.kill()
-        writer.join()
-
-
-def wait_for(condition, writer):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert writer.is_alive() and time.monotonic() < deadline
-        time.sleep(0.001)
+    return start
 
 
 def test_every_returned_snapshot_survives_a_kill_and_no_partial_one_shows(tmp_path, start_writer):
