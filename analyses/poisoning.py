@@ -15,11 +15,13 @@ from protocol.figures import COLOURS, add_legend, panels
 from protocol.networks import poisonable_network
 from protocol.training import descend, kept_model
 from torch import nn
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 import specdyn
 
 LAYERS, SHOWN_LAYER, BATCH = ("pool", "hidden1", "hidden2"), "hidden1", 64
+RANKS = (*range(1, 17), 20, 24, 32, 48, 64, 96, 128)
+LINES = {"the clean half": "-", "both halves": "--"}  # what the basis is fitted to
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,18 @@ def scored(context: Context, settings: Settings) -> pd.DataFrame:
             pass
 
     kept_model(context.file("poisoned.pt", settings), model, train)
-    fitting = loader(halves, None)
-    bases = specdyn.fit_bases(model, fitting, LAYERS, ["pca", "random"], seed=context.seed)
     domains = {name: loader([part], None) for name, part in parts.items()}
-    sweep = specdyn.sweep_ranks(model, bases, domains, range(1, 129))
-    table = sweep[["accuracy", "baseline_accuracy"]].drop_vars("keep").to_dataframe().dropna()
+    return pd.concat(
+        swept(model, loader(halves[:count], None), domains, context.seed).assign(fitted_on=name)
+        for count, name in enumerate(LINES, 1)
+    )
+
+
+def swept(model: nn.Module, fitting: DataLoader, domains: dict, seed: int) -> pd.DataFrame:
+    bases = specdyn.fit_bases(model, fitting, LAYERS, ["pca", "random"], seed=seed)
+    sweep = specdyn.sweep_ranks(model, bases, domains, RANKS)[["accuracy", "baseline_accuracy"]]
+    table = sweep.drop_vars("keep").to_dataframe().dropna().reset_index()
     shares = {(b.method, b.layer): np.cumsum(b.variances) / b.variances.sum() for b in bases}
-    table = table.reset_index()
     return table.assign(
         explained_variance=[shares[r.method, r.layer][r.rank - 1] for r in table.itertuples()]
     )
@@ -75,17 +82,21 @@ def main(argv: list[str] | None = None) -> None:
     table = context.tables(scored, [context.settings(PRESETS)])
     names = list(table.domain.unique())
     figure, axes = panels(*names, "training variance", width=3.2)
-    for (method, name), rows in table[table.layer == SHOWN_LAYER].groupby(["method", "domain"]):
-        ax = axes[names.index(name)]
-        ax.plot(rows["rank"], 100 * rows.accuracy, color=COLOURS[method], label=method)
-        axes[-1].plot(rows["rank"], 100 * rows.explained_variance, color=COLOURS[method])
+    shown = table[table.layer == SHOWN_LAYER]
+    for (method, fitted_on), rows in shown.groupby(["method", "fitted_on"]):
+        style = {"color": COLOURS[method], "linestyle": LINES[fitted_on]}
+        for ax, name in zip(axes, names, strict=False):
+            curve = rows[rows.domain == name]
+            ax.plot(curve["rank"], 100 * curve.accuracy, label=f"{method} of {fitted_on}", **style)
+        axes[-1].plot(curve["rank"], 100 * curve.explained_variance, **style)
     for ax in axes:
         ax.set(xlabel="rank at the fifth layer", ylabel="accuracy (%)", ylim=(0, 102))
     axes[-1].set_ylabel("explained (%)")
     add_legend(figure)
     context.publish(table, figure)
     poisoned = table[table.domain == "poisoned half"]
-    print(poisoned.loc[poisoned.groupby(["layer", "method"]).accuracy.idxmax()].to_string())
+    poisoned = poisoned.sort_values("accuracy").groupby(["fitted_on", "layer", "method"]).last()
+    print(poisoned[["rank", "accuracy", "baseline_accuracy"]].to_string())
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 import timm
 import torch
 import transformers
-from snapshot import weightwatcher_table
+from loops import weightwatcher_table
 from timing import median_seconds, print_header, print_machine, print_row
 from torch import nn
 

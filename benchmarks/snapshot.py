@@ -7,7 +7,6 @@ nothing. The svdvals loop gives no vectors, nor does WeightWatcher, which fits p
 """
 
 import argparse
-import contextlib
 import itertools
 import logging
 import tempfile
@@ -20,14 +19,12 @@ import numpy as np
 import timm
 import torch
 import transformers
-import weightwatcher
+from loops import TOP, numpy_gram_loop, svd_loop, svdvals_loop, torch_gram_loop, weightwatcher_table
 from timing import median_seconds, print_header, print_machine, print_row
 from torch import nn
 
 import specdyn
 from specdyn.weights.discovery import find_layers
-
-TOP = 4
 
 
 def mlp(*widths: int) -> nn.Module:
@@ -49,40 +46,6 @@ MODELS: dict[str, Callable[[bool], nn.Module]] = {
     ),
     "gpt2": partial(transformer, transformers.GPT2Model, "openai-community/gpt2"),
 }
-
-
-def svd_loop(matrices: list[torch.Tensor]) -> list:
-    results = (torch.linalg.svd(matrix, full_matrices=False) for matrix in matrices)
-    return [(s.cpu(), u[:, :TOP].cpu().clone(), vh[:TOP].cpu().clone()) for u, s, vh in results]
-
-
-def svdvals_loop(matrices: list[torch.Tensor]) -> list:
-    return [torch.linalg.svdvals(matrix).cpu() for matrix in matrices]
-
-
-def torch_gram_loop(matrices: list[torch.Tensor]) -> list:
-    results = []
-    for matrix in matrices:
-        wide = (matrix if len(matrix) <= matrix.shape[1] else matrix.T).double()
-        squares, vectors = torch.linalg.eigh(wide @ wide.T)
-        values, short = squares.clamp(min=0).sqrt().flip(0), vectors[:, -TOP:].flip(1).T
-        results.append((values.cpu(), short.cpu(), (short @ wide / values[:TOP, None]).cpu()))
-    return results
-
-
-def numpy_gram_loop(matrices: list[torch.Tensor]) -> list:
-    results = []
-    for matrix in matrices:
-        wide = (matrix if len(matrix) <= matrix.shape[1] else matrix.T).cpu().numpy().astype(float)
-        squares, vectors = np.linalg.eigh(wide @ wide.T)
-        values, short = np.sqrt(squares.clip(0))[::-1], vectors[:, : -TOP - 1 : -1].T.copy()
-        results.append((values, short, short @ wide / values[:TOP, None]))
-    return results
-
-
-def weightwatcher_table(model: nn.Module) -> object:
-    with contextlib.redirect_stdout(None):  # it prints as it fits
-        return weightwatcher.WeightWatcher(model=model).analyze()
 
 
 def worst_error(run: specdyn.Run, matrices: list[torch.Tensor]) -> float:

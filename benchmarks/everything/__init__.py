@@ -1,0 +1,1 @@
+"""Every public function and command, on a small input and on one ten times larger."""
