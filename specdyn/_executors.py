@@ -1,14 +1,24 @@
 """Jobs in order, in this process or on an executor such as a Dask client."""
 
+import os
+import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context, parent_process
 from typing import Any, TypeVar
 
+from threadpoolctl import threadpool_limits
+
+from specdyn._threads import allowed_threads
 from specdyn.errors import SpecdynError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_LEAST_JOBS_EACH, _MOST_PROCESSES = 4, 16
 _MOST_PENDING = 256  # finished results wait in memory for the earlier ones
 
 
@@ -23,6 +33,32 @@ def in_order(
         yield result
         if progress:
             progress(1)
+
+
+@contextmanager
+def local_processes(jobs: int) -> Iterator[Executor | None]:
+    """A process on each core, or None for too few `jobs` of about a second to repay starting them.
+
+    Each imports the main module again, so this suits the commands and not a user's script.
+    """
+    if (count := min(allowed_threads(), jobs // _LEAST_JOBS_EACH, _MOST_PROCESSES)) < 2:
+        yield None
+        return
+    with ProcessPoolExecutor(count, get_context("spawn"), _start_worker) as pool:
+        yield pool
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threadpool_limits(1)
+
+
+def _end_with_parent() -> None:
+    """A pool's workers would wait for ever once their parent is killed."""
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _on(

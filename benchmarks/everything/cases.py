@@ -215,8 +215,8 @@ FUNCTIONS = {
         call(copy.deepcopy, i.network),
     ],
     "sweep_ranks": lambda i: [
-        call(sd.sweep_ranks, i.network, i.bases, domains(i), RANKS),
-        call(hook_for_each_rank, i.network, i.bases, i.batches, RANKS),
+        call(sd.sweep_ranks, i.network, i.bases, domains(i)),
+        call(hook_for_each_rank, i.network, i.bases, i.batches, None),
     ],
     "Shrunk": lambda i: [call(other.scores, sd.Shrunk(i.network, i.bases, 0.5), i.batches)],
     "sweep_shrinkage": lambda i: [call(sd.sweep_shrinkage, i.network, i.bases, domains(i))],

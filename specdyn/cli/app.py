@@ -81,8 +81,11 @@ def report(
     json: Json = False,
 ) -> None:
     """Write one page on what happened to each layer, and what chance would not explain."""
+    from specdyn._executors import local_processes
+
     run = specdyn.open_run(path).between(start, stop)
-    with progress_bar("Layers", len(run.select(layers))) as advance:
+    count = len(run.select(layers))
+    with progress_bar("Layers", count) as advance, local_processes(count) as executor:
         written = specdyn.write_report(
             run,
             out,
@@ -91,6 +94,7 @@ def report(
             nullspace=study,
             walks=walks,
             seed=seed,
+            executor=executor,
             progress=advance,
         )
     document = {"file": str(written.file), "summary": written.summary, "missing": written.missing}

@@ -163,9 +163,9 @@ class Tape(TorchFunctionMode):
         return sum({id(leaf): leaf.nbytes for leaf in filter(_is_plain, held)}.values())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = partial(func, *args, **(kwargs or {}))
         if self._is_busy or not (self._is_recording or self._position < len(self._events)):
-            return run()
+            return func(*args, **(kwargs or {}))
+        run = partial(func, *args, **(kwargs or {}))
         tensors = _tensors_in([*args, *(kwargs or {}).values()])
         name = getattr(func, "__name__", "")
         if not tensors and name.startswith("_set"):  # a switch, such as of grad mode

@@ -25,9 +25,12 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 def module_paths(model: nn.Module) -> dict[str, str]:
     """Each module's name, free of wrappers, with its path in the unwrapped model."""
     root = unwrapped(model)
+    modules = dict(root.named_modules(remove_duplicate=False))
+    if not any(map(stateless_wrapper_child, modules.values())):
+        return {path: path for path in modules if path}
     return {
         plain_key(root, f"{path}.").removesuffix("."): path
-        for path, module in root.named_modules(remove_duplicate=False)
+        for path, module in modules.items()
         if path and not stateless_wrapper_child(module)
     }
 

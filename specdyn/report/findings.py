@@ -1,11 +1,13 @@
 """Every analysis of a run that its data allow."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from specdyn._executors import in_order
 from specdyn.diagnostics.tables import spectral_metrics, spike_onsets
 from specdyn.errors import UndefinedFitError
 from specdyn.recording.run import Run
@@ -38,23 +40,17 @@ class Findings:
     pictures: dict[str, Picture] = field(default_factory=dict)
 
 
-def examine(whole: Run, names: list[str], walks: int, seed: int, progress: Progress) -> Findings:
+def examine(
+    whole: Run, names: list[str], walks: int, seed: int, executor: Any, progress: Progress
+) -> Findings:
     run = whole.thinned(MOST_SNAPSHOTS)
     metrics = spectral_metrics(run, names)
     spectra = _by_layer(metrics_document(metrics, spike_onsets(metrics)))
     found = Findings(run, len(whole.steps), walks, metrics, spectra)
     spheres = {}
-    for name in names:
-        layer, path, baseline = run[name], None, None
-        try:
-            path = layer_trajectory(layer, mode=0, side="input", track=True)
-            baseline = random_walk_baseline(path, null="all", walks=walks, seed=seed)
-            spheres[name] = sphere_row(path, baseline)
-        except UndefinedFitError as error:
-            spheres[name] = _untested(error, name)
-        found.pictures[name] = layer_picture(layer, path, baseline)
-        if progress:
-            progress(1)
+    examined = in_order(partial(_examine_layer, run, walks, seed), names, executor, progress)
+    for name, (sphere, picture) in zip(names, examined, strict=True):
+        spheres[name], found.pictures[name] = sphere, picture
     found.spheres = _by_layer(table_document(tested_table(spheres)))
     if biased := [name for name in names if run.describe(name).has_bias]:
         try:
@@ -64,6 +60,17 @@ def examine(whole: Run, names: list[str], walks: int, seed: int, progress: Progr
         except UndefinedFitError as error:
             found.biases = {name: {"layer": name} | _untested(error, biased[0]) for name in biased}
     return found
+
+
+def _examine_layer(run: Run, walks: int, seed: int, name: str) -> tuple[Record, Picture]:
+    layer, path, baseline = run[name], None, None
+    try:
+        path = layer_trajectory(layer, mode=0, side="input", track=True)
+        baseline = random_walk_baseline(path, null="all", walks=walks, seed=seed)
+        sphere = sphere_row(path, baseline)
+    except UndefinedFitError as error:
+        sphere = _untested(error, name)
+    return sphere, layer_picture(layer, path, baseline)
 
 
 def _untested(error: Exception, name: str) -> dict[str, Any]:

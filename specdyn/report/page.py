@@ -56,6 +56,7 @@ def write_report(
     nullspace: Any = None,
     walks: int = 500,
     seed: int = 0,
+    executor: Any = None,
     progress: Progress = None,
 ) -> Report:
     """Write one HTML file that opens offline: a summary, a table of the layers and their figures.
@@ -64,6 +65,7 @@ def write_report(
         james_stein: a result of `sweep_james_stein`, or a file from `specdyn js --json`.
         nullspace: a result of `run_study`, or a file from `specdyn nullspace --json`.
         walks: for each null, and as many sign flips for each bias.
+        executor: shares out the layers, as for `map_runs`. Figures hold the GIL, so use processes.
         progress: called with 1 for each layer.
 
     Returns:
@@ -83,7 +85,7 @@ def write_report(
             extras.append(attachments.james_stein_attachment(james_stein))
         if nullspace is not None:
             extras.append(attachments.nullspace_attachment(nullspace))
-        found = examine(run, names, walks, seed, progress)
+        found = examine(run, names, walks, seed, executor, progress)
         lines = [*summary.what_happened(found), *(f"{e.title}. {e.summary}" for e in extras)]
         report = Report(Path(file).expanduser(), lines, list(summary.what_is_missing(found)))
         page = _template().stream(

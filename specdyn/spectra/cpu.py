@@ -50,10 +50,11 @@ def _iterated(
     """The leading triplets of those matrices that are large enough to gain from iterating."""
     spectra = {}
     for index, (source, guess) in enumerate(zip(sources, guesses, strict=True)):
-        if krylov.allowed_steps(source.shape, top_k, guess):
+        if steps := krylov.allowed_steps(source.shape, top_k, guess, len(sources) == 1):
             with team(workers) as run:
-                if spectrum := krylov.leading_triplets(source.read(), top_k, run, workers, guess):
-                    spectra[index] = spectrum
+                spectrum = krylov.leading_triplets(source.read(), top_k, steps, run, workers, guess)
+            if spectrum:
+                spectra[index] = spectrum
     return spectra
 
 

@@ -19,15 +19,26 @@ from specdyn.spectra.routes import Scratch, aligned, as_array, in_float64
 
 _LEAST_WIDTH = 4  # a block holds at least the vectors asked for, so no repeated value is missed
 _WIDEST_SINGLE_RATIO = 5  # of the first value to the last; beyond it, float32 products lose digits
-_BLOCK_ENTRIES = 2**16  # a block is used twice while it is in the cache
+_BLOCK_ENTRIES = 2**17  # a block is used twice while it is in the cache
+# OpenBLAS does a product of up to this many multiplications without repacking its factors, which
+# on AVX-512 makes a thin one three times as fast.
+_UNPACKED_PRODUCT = 10**6
+_LEAST_HEIGHT = 8
 # A guess alone could pass the residual test and hide a new spike. Mixed with this share of noise,
 # it passes only once the iteration has told it apart from any such spike.
 _START_NOISE = 0.1
 _LEAST_STEPS = 24  # with a smaller allowance, a direct route is about as fast and cannot fail
+_LEAST_TRIAL_STEPS = 10
+_LOG_REDUCTION = 16  # of the residual, from a random start to its bound
 
 
-def allowed_steps(shape: tuple[int, int], top_k: int, guess: Spectrum | None = None) -> int:
-    """How many steps are worth trying: those that cost half of what a direct route does."""
+def allowed_steps(
+    shape: tuple[int, int], top_k: int, guess: Spectrum | None = None, alone: bool = False
+) -> int:
+    """How many steps are worth trying: those that cost half of what a direct route does.
+
+    A matrix that is `alone` cannot share the cores with others, so it is worth a short trial.
+    """
     short, long = sorted(shape)
     width = max(top_k, _LEAST_WIDTH)
     direct, step = short * (long + 2.5 * short), long * (4 * width + 24)
@@ -35,11 +46,13 @@ def allowed_steps(shape: tuple[int, int], top_k: int, guess: Spectrum | None = N
     # Spikes that stood clear of the bulk last time will again converge in a few steps.
     _, edge = bulk_edges(shape, 1 / math.sqrt(short * long))
     is_easy = guess is not None and guess.singular_values[-1] > 1.2 * edge * guess.frobenius_norm
+    if alone and guess is None:
+        return steps if steps >= _LEAST_TRIAL_STEPS else 0
     return steps if steps >= (_LEAST_STEPS // 2 if is_easy else _LEAST_STEPS) else 0
 
 
 def leading_triplets(
-    matrix: torch.Tensor, top_k: int, run: RunJobs, workers: int, guess: Spectrum | None = None
+    matrix: torch.Tensor, top_k: int, steps: int, run: RunJobs, workers: int, guess: Spectrum | None
 ) -> Spectrum | None:
     """The spectrum with `values="top"`, or None if the iteration does not get there in time."""
     array = as_array(matrix)
@@ -48,13 +61,13 @@ def leading_triplets(
     norm = rows.frobenius_norm()
     if not 1e-60 < norm < 1e60:  # residuals hold fourth powers
         return None
-    steps = allowed_steps((array.shape[0], array.shape[1]), top_k, guess)
     single = rows.dtype == np.float32 and 1e-10 < norm < 1e10
     start = np.random.default_rng(0).standard_normal((max(top_k, _LEAST_WIDTH), rows.width))
     if guess is not None and guess.is_finite:
         near = guess.vectors("output" if transposed else "input")
         start[: len(near)] += near * math.sqrt(rows.width) / _START_NOISE
-    if (found := _iterate(rows, start, top_k, steps, single)) is None:
+    is_trial = guess is None and steps < _LEAST_STEPS
+    if (found := _iterate(rows, start, top_k, steps, single, is_trial)) is None:
         return None
     left, values, rotation = np.linalg.svd(rows.times(found), full_matrices=False)
     dtype = np.float64 if rows.dtype == np.float64 else np.float32
@@ -71,7 +84,7 @@ class _Rows:
 
     def frobenius_norm(self) -> float:
         def squares(part: np.ndarray) -> float:
-            return sum(float(np.vdot(block, block)) for block in self._blocks(part))
+            return sum(float(np.vdot(block, block)) for block in self._blocks(part, 1))
 
         return math.sqrt(sum(self._run([partial(squares, part) for part in self._parts])))
 
@@ -79,7 +92,7 @@ class _Rows:
         """M Xᵀ, for vectors in the rows of X."""
 
         def product(part: np.ndarray) -> np.ndarray:
-            return np.vstack([block @ vectors.T for block in self._blocks(part)])
+            return np.vstack([block @ vectors.T for block in self._blocks(part, len(vectors))])
 
         return np.vstack(self._run([partial(product, part) for part in self._parts]))
 
@@ -89,15 +102,16 @@ class _Rows:
 
         def product(part: np.ndarray) -> np.ndarray:
             total, term = np.zeros_like(vectors), np.empty_like(vectors)
-            for block in self._blocks(part, single):
+            for block in self._blocks(part, len(vectors), single):
                 total += np.matmul(vectors @ block.T, block, out=term)
             return total
 
         totals = self._run([partial(product, part) for part in self._parts])
         return sum(totals, np.zeros(vectors.shape))
 
-    def _blocks(self, part: np.ndarray, single: bool = False) -> Iterator[np.ndarray]:
-        height = max(64, _BLOCK_ENTRIES // self.width)
+    def _blocks(self, part: np.ndarray, vectors: int, single: bool = False) -> Iterator[np.ndarray]:
+        height = min(_BLOCK_ENTRIES, _UNPACKED_PRODUCT // vectors) // self.width // 4 * 4
+        height = height if height >= _LEAST_HEIGHT else 64
         for first in range(0, len(part), height):
             block = part[first : first + height]
             is_ready = single or block.dtype == np.float64
@@ -105,7 +119,7 @@ class _Rows:
 
 
 def _iterate(
-    rows: _Rows, start: np.ndarray, top_k: int, steps: int, single: bool
+    rows: _Rows, start: np.ndarray, top_k: int, steps: int, single: bool, is_trial: bool
 ) -> np.ndarray | None:
     """The leading eigenvectors of MᵀM, in rows; from float32 products if `single`."""
     width = len(start)
@@ -123,7 +137,7 @@ def _iterate(
             next_check = step + 1 + step // 12
             squares, mix = eigh(projected[:size, :size], subset_by_index=(size - top_k, size - 1))
             if single and squares[0] * _WIDEST_SINGLE_RATIO**2 < squares[-1]:
-                return _iterate(rows, start, top_k, steps, single=False)
+                return _iterate(rows, start, top_k, steps, False, is_trial)
             squares = np.maximum(squares, 0)
             if rows.dtype == np.float64:
                 bounds = 1e-13 * np.sqrt(squares * squares[-1])
@@ -132,7 +146,16 @@ def _iterate(
             # Only the newest block's image reaches outside the basis.
             if (np.linalg.norm(mix[old:].T @ block, axis=1) <= bounds).all():
                 return mix.T @ basis[:size]
+            if is_trial and not _will_converge(projected[:size, :size], top_k, width, steps):
+                return None
     return None
+
+
+def _will_converge(projected: np.ndarray, top_k: int, width: int, steps: int) -> bool:
+    """By Chebyshev's bound, from the gap between the last wanted value and those past a block."""
+    squares = np.linalg.eigvalsh(projected)[::-1]
+    least_ratio = (1 + math.cosh(_LOG_REDUCTION / steps)) / 2
+    return bool(squares[top_k - 1] >= least_ratio * squares[width])
 
 
 def _apart_from(basis: np.ndarray, block: np.ndarray) -> np.ndarray | None:

@@ -1,5 +1,7 @@
 """See through the modules that DDP, `torch.compile`, checkpointing and peft put around a model."""
 
+from functools import lru_cache
+
 from torch import nn
 
 # Wrapper class -> path to what it wraps. Matched by name, so that nothing has to be imported.
@@ -12,12 +14,18 @@ _STATELESS_WRAPPERS = {
 
 
 def is_a(value: object, class_name: str) -> bool:
-    return any(cls.__name__ == class_name for cls in type(value).__mro__)
+    return class_name in _class_names(type(value))
+
+
+@lru_cache(1024)  # asked of every module of a model, many times over
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(cls.__name__ for cls in kind.__mro__)
 
 
 def stateless_wrapper_child(module: nn.Module) -> str | None:
     """The name of the wrapped child, if `module` is a wrapper with no weights of its own."""
-    return next((child for name, child in _STATELESS_WRAPPERS.items() if is_a(module, name)), None)
+    found = _class_names(type(module)).intersection(_STATELESS_WRAPPERS)
+    return _STATELESS_WRAPPERS[min(found)] if found else None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

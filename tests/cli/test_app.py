@@ -123,3 +123,12 @@ def test_report_export_and_animation(cli, recorded, tmp_path):
     assert xr.load_dataset(tmp_path / "r.nc", group="fc2").identical(recorded["fc2"])
     cli("spectrum", recorded.path, "-l", "fc1", "--animate", tmp_path / "a.gif")
     assert Image.open(tmp_path / "a.gif").n_frames == len(recorded.steps)
+
+
+def test_a_report_from_several_processes_is_the_same_page(cli, recorded, tmp_path, monkeypatch):
+    monkeypatch.setattr("specdyn._executors._LEAST_JOBS_EACH", 1)
+    monkeypatch.setattr("specdyn._executors.allowed_threads", lambda: 2)
+    alone = specdyn.write_report(recorded, tmp_path / "a.html", walks=9).file
+    monkeypatch.setattr("specdyn.report.findings.layer_picture", None)  # in this process only
+    cli("report", recorded.path, "--out", tmp_path / "b.html", "--walks=9")
+    assert (tmp_path / "b.html").read_bytes() == alone.read_bytes()

@@ -16,8 +16,9 @@ def iterated(monkeypatch):
         outcomes.append(result := original(*arguments))
         return result
 
-    monkeypatch.setattr(krylov, "allowed_steps", lambda shape, k, _: min(shape) // k)
+    monkeypatch.setattr(krylov, "allowed_steps", lambda shape, k, *_: min(shape) // k)
     monkeypatch.setattr(krylov, "leading_triplets", watched)
+    monkeypatch.setattr(krylov, "_LEAST_STEPS", 0)  # so that none is a mere trial
     return outcomes
 
 
@@ -75,3 +76,13 @@ def test_running_out_of_steps_and_nan(iterated, monkeypatch):
 def test_only_large_matrices_and_few_vectors_iterate():
     assert krylov.allowed_steps((4096, 4096), 8) and not krylov.allowed_steps((4096, 4096), 500)
     assert not krylov.allowed_steps((512, 4608), 4)
+
+
+@pytest.mark.parametrize("spikes", [0, 4])
+def test_a_lone_matrix_gets_a_trial_that_ends_early_without_a_gap(monkeypatch, spikes):
+    steps, product = [], krylov._Rows.gram_times
+    monkeypatch.setattr(krylov._Rows, "gram_times", lambda *a: steps.append(1) or product(*a))
+    check(torch.randn(600, 1500).addmm(torch.randn(600, spikes), torch.randn(spikes, 1500)))
+    assert (
+        4 <= len(steps) <= (8 if spikes else 5) < krylov.allowed_steps((600, 1500), 4, alone=True)
+    )
