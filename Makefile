@@ -17,6 +17,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 
 benchmarks: $(VENV)/.installed-benchmarks
+	PYTHONPATH=benchmarks $(BIN)/python -m everything --csv data/results/benchmarks.csv
 	$(BIN)/python benchmarks/snapshot.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/walks.py

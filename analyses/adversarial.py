@@ -24,7 +24,7 @@ import specdyn
 BATCH, RADIUS = 128, 8 / 255
 METHODS = ("pca", "optimized")
 LAYERS = ("stem", "stage1", "stage2", "stage3")
-COLUMNS = {"clean": "clean", "attacked": "attacked unprojected", "adapted": "attacked as it is"}
+COLUMNS = {"clean": "clean", "attacked": "attack on the unprojected", "adapted": "attack on itself"}
 
 
 @dataclass(frozen=True)
