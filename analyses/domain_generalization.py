@@ -68,10 +68,7 @@ def main(argv: list[str] | None = None) -> None:
         figure, axes = panels(*(f"{dataset}: {title}" for title in RULES.values()))
         shown = summary[~summary.domain.isin([IN_DOMAIN, "mean_with_source"])]
         for ax, rule in zip(axes, RULES, strict=True):
-            rows = shown[shown.rule == rule].sort_values(
-                "domain", key=lambda d: d.replace("mean", "~")
-            )
-            draw_gains(ax, rows, "domain")
+            draw_gains(ax, shown[shown.rule == rule].sort_values("domain"), "domain")
             ax.sharey(axes[0])
         axes[0].autoscale()
         axes[0].set_xlabel("* chosen with test labels")

@@ -30,7 +30,7 @@ class Settings:
     epochs: int = 100
 
 
-PRESETS = {"full": Settings(30_000), "cpu": Settings(1000)}
+PRESETS = {"full": Settings(30_000), "cpu": Settings(3000)}
 
 
 def poisoned_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,7 @@ def panels(*titles: str, width: float = 4.2) -> tuple[Figure, list[Axes]]:
 
 def draw_gains(ax: Axes, summary: pd.DataFrame, x: str) -> None:
     """Bars of `over_trials`' change, grouped by `x`, with their standard errors."""
-    groups = list(summary[x].unique())
+    groups = sorted(summary[x].unique(), key=lambda name: name == "mean")
     methods = [name for name in COLOURS if name != "none" and name in set(summary.method)]
     width = 0.8 / len(methods)
     for number, method in enumerate(methods):

@@ -67,8 +67,9 @@ class Subject:
                 file.with_suffix(".partial").replace(file)
         return xr.load_dataset(file, engine="scipy")
 
-    def shrinkages(self) -> xr.Dataset:
-        bases = [basis for basis in self.bases(METHODS) if basis.layer in SHRUNK_LAYERS]
+    def shrinkages(self, methods: Sequence[str] = METHODS) -> xr.Dataset:
+        """It takes its PCA and random bases from those of `methods`."""
+        bases = [basis for basis in self.bases(methods) if basis.layer in SHRUNK_LAYERS]
         domains = {name: images for name, images in self.domains.items() if name != TRAIN}
         sweeps = [
             specdyn.sweep_shrinkage(

@@ -76,6 +76,10 @@ def test_domain_trees(run, tmp_path, dataset, preset):
     pairs = shifted[(shifted.rule == "held_out") & (shifted.method == "shrinkage")]
     assert len(set(zip(pairs.held_out, pairs.domain, strict=True))) == len(pairs) == 12
     assert set(table[table.rule == "training"].method) == {"coral", "mixup", "sagnet"}
+    if dataset == "pacs":
+        again = run("shrinkage_trials", [*settings, "trials=2"])
+        again = again[(again.method == "shrinkage") & (again.domain != "in_domain")]
+        assert len(again) == 24 and list(again.accuracy[:12]) == list(pairs.accuracy)
 
 
 @pytest.mark.parametrize("preset", ["cpu", "full"])
