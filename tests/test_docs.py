@@ -64,7 +64,8 @@ def test_examples(pages, names):
 def test_links_and_the_commands_that_take_hours(page):
     """`tests/analyses` runs those scripts at a small size."""
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text := text_of(page)):
-        assert (target := page.parent / file if file else page).exists()
+        target = page.parent / file if file else page
+        assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -18,6 +18,8 @@ from specdyn.spectra.result import SIDES, Side, Spectrum
 
 Shape = tuple[int, int]
 
+_LIKELY_SURVIVORS = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Update:
@@ -207,7 +209,8 @@ class GavishDonoho(Edit):
         return True
 
     def modes(self, shape: Shape, spectrum: Spectrum | None = None) -> int:
-        return 0 if spectrum is None else len(self._values(spectrum))
+        # A few vectors cost little, and where no more survive they save a second decomposition.
+        return min(*shape, _LIKELY_SURVIVORS) if spectrum is None else len(self._values(spectrum))
 
     def update(self, spectrum: Spectrum, layer: str | None) -> Update | None:
         return _rebuilt(spectrum, self._values(spectrum))

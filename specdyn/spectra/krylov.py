@@ -23,7 +23,8 @@ _BLOCK_ENTRIES = 2**17  # a block is used twice while it is in the cache
 # OpenBLAS does a product of up to this many multiplications without repacking its factors, which
 # on AVX-512 makes a thin one three times as fast.
 _UNPACKED_PRODUCT = 10**6
-_LEAST_HEIGHT = 8
+_LEAST_HEIGHT, _PLAIN_HEIGHT = 8, 64
+_LEAST_OUTPUTS = 1024  # NumPy holds the GIL through a product with few, so blocks go in stacks
 # A guess alone could pass the residual test and hide a new spike. Mixed with this share of noise,
 # it passes only once the iteration has told it apart from any such spike.
 _START_NOISE = 0.1
@@ -84,7 +85,7 @@ class _Rows:
 
     def frobenius_norm(self) -> float:
         def squares(part: np.ndarray) -> float:
-            return sum(float(np.vdot(block, block)) for block in self._blocks(part, 1))
+            return sum(float(np.vdot(block, block)) for block in self._runs(part, _PLAIN_HEIGHT))
 
         return math.sqrt(sum(self._run([partial(squares, part) for part in self._parts])))
 
@@ -92,30 +93,34 @@ class _Rows:
         """M Xᵀ, for vectors in the rows of X."""
 
         def product(part: np.ndarray) -> np.ndarray:
-            return np.vstack([block @ vectors.T for block in self._blocks(part, len(vectors))])
+            return np.vstack([block @ vectors.T for block in self._runs(part, _PLAIN_HEIGHT)])
 
         return np.vstack(self._run([partial(product, part) for part in self._parts]))
 
     def gram_times(self, vectors: np.ndarray, single: bool) -> np.ndarray:
         """X MᵀM."""
         vectors = vectors.astype(np.float32 if single else np.float64, copy=False)
+        height = min(_BLOCK_ENTRIES, _UNPACKED_PRODUCT // len(vectors)) // self.width // 4 * 4
+        height = height if height >= _LEAST_HEIGHT else _PLAIN_HEIGHT
+        stacked = math.ceil(_LEAST_OUTPUTS / (height * len(vectors)))
 
         def product(part: np.ndarray) -> np.ndarray:
-            total, term = np.zeros_like(vectors), np.empty_like(vectors)
-            for block in self._blocks(part, len(vectors), single):
-                total += np.matmul(vectors @ block.T, block, out=term)
+            total = np.zeros_like(vectors)
+            for rows in self._runs(part, stacked * height, single):
+                whole = len(rows) - len(rows) % height
+                for blocks in (rows[:whole].reshape(-1, height, self.width), rows[None, whole:]):
+                    if blocks.size:
+                        total += (vectors @ blocks.mT @ blocks).sum(axis=0)
             return total
 
         totals = self._run([partial(product, part) for part in self._parts])
         return sum(totals, np.zeros(vectors.shape))
 
-    def _blocks(self, part: np.ndarray, vectors: int, single: bool = False) -> Iterator[np.ndarray]:
-        height = min(_BLOCK_ENTRIES, _UNPACKED_PRODUCT // vectors) // self.width // 4 * 4
-        height = height if height >= _LEAST_HEIGHT else 64
+    def _runs(self, part: np.ndarray, height: int, single: bool = False) -> Iterator[np.ndarray]:
         for first in range(0, len(part), height):
-            block = part[first : first + height]
-            is_ready = single or block.dtype == np.float64
-            yield aligned(block) if is_ready else in_float64(block, self._scratch)
+            rows = part[first : first + height]
+            is_ready = single or rows.dtype == np.float64
+            yield aligned(rows) if is_ready else in_float64(rows, self._scratch)
 
 
 def _iterate(
