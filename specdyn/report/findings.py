@@ -12,7 +12,7 @@ from specdyn.diagnostics.tables import spectral_metrics, spike_onsets
 from specdyn.errors import UndefinedFitError
 from specdyn.recording.run import Run
 from specdyn.report.pictures import Picture, layer_picture
-from specdyn.summaries import bias_table, sphere_row, tested_table
+from specdyn.summaries import Row, bias_table, sphere_row, tested_table
 from specdyn.trajectories.baselines import random_walk_baseline
 from specdyn.trajectories.labelled import layer_trajectory
 from specdyn.trajectories.nulls import Progress
@@ -62,7 +62,7 @@ def examine(
     return found
 
 
-def _examine_layer(run: Run, walks: int, seed: int, name: str) -> tuple[Record, Picture]:
+def _examine_layer(run: Run, walks: int, seed: int, name: str) -> tuple[Row, Picture]:
     layer, path, baseline = run[name], None, None
     try:
         path = layer_trajectory(layer, mode=0, side="input", track=True)

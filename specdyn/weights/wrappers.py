@@ -14,17 +14,17 @@ _STATELESS_WRAPPERS = {
 
 
 def is_a(value: object, class_name: str) -> bool:
-    return class_name in _class_names(type(value))
+    return class_name in _class_names(type(value).__mro__)
 
 
 @lru_cache(1024)  # asked of every module of a model, many times over
-def _class_names(kind: type) -> frozenset[str]:
-    return frozenset(cls.__name__ for cls in kind.__mro__)
+def _class_names(classes: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(cls.__name__ for cls in classes)
 
 
 def stateless_wrapper_child(module: nn.Module) -> str | None:
     """The name of the wrapped child, if `module` is a wrapper with no weights of its own."""
-    found = _class_names(type(module)).intersection(_STATELESS_WRAPPERS)
+    found = _class_names(type(module).__mro__).intersection(_STATELESS_WRAPPERS)
     return _STATELESS_WRAPPERS[min(found)] if found else None
 
 
