@@ -70,8 +70,8 @@ def layer_picture(
         ax = figure.add_axes(place, projection=projection, label="panel")
         try:
             draw(ax=ax)
-            # Placing a title by itself, matplotlib would lay out the ticks once more.
-            ax.set_title(ax.get_title(), fontsize="medium", parse_math=False, y=1)
+            if not projection:  # to place a title itself, matplotlib lays out the ticks again
+                ax.set_title(ax.get_title(), fontsize="medium", parse_math=False, y=1)
         except UndefinedFitError:  # the page gives the reason
             ax.remove()
     return picture(figure)
