@@ -1,12 +1,13 @@
 """A trained model with its images: its bases, its sweep, and what each rule chooses from that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import xarray as xr
-from filelock import FileLock
+from resumable import made_once
 from torch import nn
 
 import specdyn
@@ -45,44 +46,50 @@ class Subject:
 
     def bases(self, methods: Sequence[str]) -> list[specdyn.Basis]:
         context, settings = self.context, self.settings
-        folder = context.file("bases", self.origin, settings, methods)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                options = {"steps": settings.basis_steps, "seed": context.seed_for(self.origin)}
-                bases = specdyn.fit_bases(
-                    self.model, self.fitting, settings.layers, methods, **options
-                )
-                for number, basis in enumerate(bases):
-                    basis.save(folder.with_suffix(".partial") / f"{number:03}.safetensors")
-                folder.with_suffix(".partial").replace(folder)
+
+        def write(folder: Path) -> None:
+            options = {"steps": settings.basis_steps, "seed": context.seed_for(self.origin)}
+            bases = specdyn.fit_bases(self.model, self.fitting, settings.layers, methods, **options)
+            for number, basis in enumerate(bases):
+                basis.save(folder / f"{number:03}.safetensors")
+
+        folder = made_once(context.file("bases", self.origin, settings, methods), write)
         return [specdyn.load_basis(file) for file in sorted(folder.glob("*.safetensors"))]
 
     def sweep(self, methods: Sequence[str]) -> xr.Dataset:
-        file = self.context.file("sweep.nc", self.origin, self.settings, methods, [*self.domains])
-        with FileLock(file.with_suffix(".lock")):
-            if not file.exists():
-                bases = self.bases(methods)
-                sweep = specdyn.sweep_ranks(self.model, bases, self.domains, self.settings.ranks)
-                sweep.to_netcdf(file.with_suffix(".partial"), engine="scipy")
-                file.with_suffix(".partial").replace(file)
-        return xr.load_dataset(file, engine="scipy")
+        def compute() -> xr.Dataset:
+            bases = self.bases(methods)
+            return specdyn.sweep_ranks(self.model, bases, self.domains, self.settings.ranks)
+
+        return self._kept("sweep.nc", methods, compute)
 
     def shrinkages(self, methods: Sequence[str] = METHODS) -> xr.Dataset:
         """It takes its PCA and random bases from those of `methods`."""
-        bases = [basis for basis in self.bases(methods) if basis.layer in SHRUNK_LAYERS]
-        domains = {name: images for name, images in self.domains.items() if name != TRAIN}
-        sweeps = [
-            specdyn.sweep_shrinkage(
-                self.model, [basis for basis in bases if basis.method == kind], domains, blend=blend
-            )
-            for kind, blend in SHRINKAGES.values()
-        ]
-        return xr.concat(sweeps, pd.Index(SHRINKAGES, name="method"), data_vars="all")
+
+        def compute() -> xr.Dataset:
+            bases = [basis for basis in self.bases(methods) if basis.layer in SHRUNK_LAYERS]
+            domains = {name: images for name, images in self.domains.items() if name != TRAIN}
+            sweeps = [
+                specdyn.sweep_shrinkage(
+                    self.model, [b for b in bases if b.method == kind], domains, blend=blend
+                )
+                for kind, blend in SHRINKAGES.values()
+            ]
+            return xr.concat(sweeps, pd.Index(SHRINKAGES, name="method"), data_vars="all")
+
+        return self._kept("shrinkages.nc", methods, compute)
 
     def unprojected(self) -> pd.DataFrame:
         names = [IN_DOMAIN, *self.shifted]
         scores = [float(specdyn.evaluate(self.model, self.domains[name]).top1) for name in names]
         return pd.DataFrame({"method": "none", "domain": names, "accuracy": scores})
+
+    def _kept(
+        self, name: str, methods: Sequence[str], compute: Callable[[], xr.Dataset]
+    ) -> xr.Dataset:
+        file = self.context.file(name, self.origin, self.settings, methods, [*self.domains])
+        made_once(file, lambda target: compute().to_netcdf(target, engine="scipy"))
+        return xr.load_dataset(file, engine="scipy")
 
 
 def subject_of(context: Context, search: Search, settings: Sweep) -> Subject:

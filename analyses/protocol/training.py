@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from filelock import FileLock
+from resumable import made_once, write_whole
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
@@ -38,7 +40,8 @@ def best_model(context: Context, search: Search) -> nn.Module:
         best = _read(file) or {"draws": 0, "accuracy": -1.0}
         for draw in range(best["draws"], search.training.draws):
             best = max(best, _trained(context, search, draw), key=lambda one: one["accuracy"])
-            _write(best := best | {"draws": draw + 1}, file)
+            best["draws"] = draw + 1
+            write_whole(file, partial(torch.save, best))
     model = network_for(search.training)
     model.load_state_dict(best["weights"])
     return model.to(context.device).eval()
@@ -56,10 +59,7 @@ def kept_model(file: Path, model: nn.Module, train: Callable[[], None]) -> nn.Mo
 
 
 def kept_tensors(file: Path, compute: Callable[[], Any]) -> Any:
-    with FileLock(file.with_suffix(".lock")):
-        if not file.exists():
-            _write(compute(), file)
-    return _read(file)
+    return _read(made_once(file, lambda target: torch.save(compute(), target)))
 
 
 def descend(
@@ -132,8 +132,3 @@ def _trained(context: Context, search: Search, draw: int) -> dict[str, Any]:
 
 def _read(file: Path) -> Any:
     return torch.load(file, "cpu", weights_only=True) if file.exists() else None
-
-
-def _write(contents: Any, file: Path) -> None:
-    torch.save(contents, partial_file := file.with_suffix(".partial"))
-    partial_file.replace(file)
